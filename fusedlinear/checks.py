@@ -1,0 +1,69 @@
+"""Argument checks. Each error names the argument, what came and what fits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusedlinear.spec import Spec
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype that nn.Linear would give `tensor`, under autocast or not."""
+    device = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and device != "meta"
+    if eligible and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def _names(spec: Spec, index: int) -> tuple[str, str]:
+    if spec.gated:
+        return (("gate_weight", "gate_bias"), ("up_weight", "up_bias"))[index]
+    return ("weight", "bias") if spec.depth == 1 else (f"weights[{index}]", f"biases[{index}]")
+
+
+def _check_is_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
+
+
+def _check_like_x(name: str, tensor: Tensor, x: Tensor) -> None:
+    _check_is_tensor(name, tensor)
+    if tensor.device != x.device:
+        raise ValueError(f"{name} is on device {tensor.device}; expected {x.device}, where x is")
+    if compute_dtype(tensor) != compute_dtype(x):
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, the dtype of x")
+
+
+def check_call(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> None:
+    _check_is_tensor("x", x)
+    if x.dim() == 0:
+        raise ValueError("x has shape (); expected (*, in_features)")
+    if not (x.is_floating_point() or x.is_complex()):
+        raise TypeError(f"x has dtype {x.dtype}; expected float32, float16, bfloat16 or float64")
+    width, source = x.size(-1), "the last dimension of x"
+    for index, (weight, bias) in enumerate(spec.pairs(params)):
+        weight_name, bias_name = _names(spec, index)
+        _check_like_x(weight_name, weight, x)
+        if weight.dim() != 2 or weight.shape[1] != width:
+            raise ValueError(
+                f"{weight_name} has shape {tuple(weight.shape)}; "
+                f"expected (out_features, {width}) to match {source}"
+            )
+        if spec.gated and weight.shape != params[0].shape:
+            raise ValueError(
+                f"{weight_name} has shape {tuple(weight.shape)}; "
+                f"expected {tuple(params[0].shape)}, the shape of gate_weight"
+            )
+        if bias is not None:
+            _check_like_x(bias_name, bias, x)
+            if bias.shape != weight.shape[:1]:
+                raise ValueError(
+                    f"{bias_name} has shape {tuple(bias.shape)}; "
+                    f"expected ({weight.shape[0]},) to match the rows of {weight_name}"
+                )
+        if not spec.gated:
+            width, source = weight.shape[0], f"the rows of {weight_name}"

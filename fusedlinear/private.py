@@ -1,0 +1,76 @@
+"""Every use of a private torch API. tests/test_private.py pins the behaviour of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+
+# What stands in for a plain tensor while torch traces a program.
+TRACING_TYPES = (FakeTensor, FunctionalTensor)
+
+_functorch_active = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_jit_tracing = torch._C._is_tracing
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
+def transformed() -> bool:
+    """Whether torch.func or forward-mode AD is active."""
+    return _functorch_active() or forward_ad._current_level >= 0
+
+
+def intercepted() -> bool:
+    """Whether a transform, a dispatch mode or torch.jit.trace needs to see every operation."""
+    return _functorch_active() or forward_ad._current_level >= 0 or _dispatch_modes() > 0 or _jit_tracing()
+
+
+def addmm_activation(bias: Tensor, x: Tensor, weight: Tensor, gelu: bool) -> Tensor:
+    """cuBLASLt's own fused layer: ReLU, or tanh-GELU on CUDA. It has no backward."""
+    return torch._addmm_activation(bias, x, weight.t(), use_gelu=gelu)
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules."""
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's forward and nothing else, global hooks aside."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def linear_parameters(parent: nn.Module) -> tuple[list[Tensor], tuple[bool, ...]] | None:
+    """The flat parameters of `parent`'s children, and which have a bias.
+
+    None unless every child is an untouched nn.Linear. Attribute access on modules costs five times this.
+    """
+    params, biased = [], []
+    for child in parent._modules.values():
+        if type(child) is not nn.Linear or not is_untouched(child):
+            return None
+        own = child._parameters
+        if "weight" not in own or "bias" not in own:
+            return None
+        weight, bias = own["weight"], own["bias"]
+        params.append(weight)
+        biased.append(bias is not None)
+        if bias is not None:
+            params.append(bias)
+    return params, tuple(biased)  # type: ignore[return-value]

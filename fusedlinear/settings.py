@@ -1,0 +1,50 @@
+"""The choice of backend, and warnings that are given once."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+BACKENDS = ("auto", "triton", "torch")
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.backend = os.environ.get("FUSEDLINEAR_BACKEND") or "auto"
+        self.calls: list[Any] | None = None  # filled while `dispatch.record` is open
+
+
+state = _ThreadState()
+
+
+def check_backend(name: str, argument: str) -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"{argument} is {name!r}; expected one of {', '.join(BACKENDS)}")
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Choose this thread's backend for the length of a `with` block.
+
+    "auto" takes the fastest right route, "triton" the kernels or an error, "torch" torch ops.
+    """
+    check_backend(name, "backend")
+    previous, state.backend = state.backend, name
+    try:
+        yield
+    finally:
+        state.backend = previous
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str, topic: str | None = None) -> None:
+    """Warn unless this `topic`, by default the message itself, has had its warning."""
+    if (topic or message) not in _warned:
+        _warned.add(topic or message)
+        warnings.warn(f"fusedlinear: {message}", RuntimeWarning, stacklevel=2)

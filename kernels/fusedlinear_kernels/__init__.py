@@ -1,0 +1,1 @@
+"""Triton device code. Nothing here allocates, plans or launches."""
