@@ -1,9 +1,21 @@
 """Linear layers and whole MLPs as fused Triton kernels, behind PyTorch autograd."""
 
 from fusedlinear.activations import Sine
+from fusedlinear.conversion import explain, fuse, unfuse
 from fusedlinear.functional import gated_linear, linear, mlp
 from fusedlinear.modules import FusedLinear, FusedMLP
 from fusedlinear.settings import backend
 
 __version__ = "0.1.0"
-__all__ = ["FusedLinear", "FusedMLP", "Sine", "backend", "gated_linear", "linear", "mlp"]
+__all__ = [
+    "FusedLinear",
+    "FusedMLP",
+    "Sine",
+    "backend",
+    "explain",
+    "fuse",
+    "gated_linear",
+    "linear",
+    "mlp",
+    "unfuse",
+]

@@ -1,0 +1,76 @@
+"""The backend of `torch.compile(model, backend="fusedlinear")`: our matcher, then Inductor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from fusedlinear.conversion.groups import Group, find_groups
+from fusedlinear.conversion.needs import are_met, is_valid
+from fusedlinear.conversion.nodes import example, operands
+from fusedlinear.conversion.private import compile_with_inductor, enters_autocast
+from fusedlinear.dispatch import run
+
+
+def _drop_size_queries(graph: Graph) -> None:
+    """Take sizes from constants and the graph's inputs, so that asking for one is not reading a tensor."""
+    inputs = {
+        str(size): node
+        for node in graph.find_nodes(op="placeholder")
+        if isinstance(size := node.meta.get("example_value"), torch.SymInt)
+    }
+    for node in reversed(graph.nodes):
+        query = node.args[0] if operands(node, "getitem") else node
+        if operands(query, "size"):
+            size = node.meta.get("example_value")
+            if isinstance(size, torch.SymInt) and str(size) in inputs:
+                node.replace_all_uses_with(inputs[str(size)])
+            if not node.users:
+                graph.erase_node(node)
+
+
+def _replace(graph: Graph, group: Group, autocast: bool) -> None:
+    """Put one fused call in the group's place, unless the graph's own tensors rule that out."""
+    spec, needs, methods = group.spec, group.needs, [operand[1:] for operand in group.params]
+
+    def laid_out(params: Sequence[Any]) -> list[Tensor]:
+        pairs = zip(params, methods, strict=True)
+        return [getattr(param, name)(*args) if name else param for param, (name, args) in pairs]
+
+    def fused_linear(x: Tensor, *params: Tensor) -> Tensor:
+        return run(spec, x, laid_out(params))
+
+    inputs: list[Node] = [group.x, *(operand.node for operand in group.params)]
+    x, *params = examples = [example(node) for node in inputs]
+    if x is None or any(value is None for value in examples):
+        return
+    if needs and not (are_met(needs, x, params) and (needs.autocast or not autocast)):  # type: ignore[arg-type]
+        return
+    if is_valid(spec, x, laid_out(params)):
+        # The node is reused, because other groups refer to it.
+        nodes, result = group.nodes, group.result
+        result.op, result.target, result.args, result.kwargs = "call_function", fused_linear, (*inputs,), {}
+        for node in reversed(nodes[:-1]):
+            graph.erase_node(node)
+
+
+def fuse_graph(module: GraphModule) -> GraphModule:
+    """Fuse a dynamo graph in place, with the subgraphs of its checkpoints and branches."""
+    parts = [part for part in module.modules() if isinstance(part, GraphModule)]
+    autocast = any(enters_autocast(node) for part in parts for node in part.graph.nodes)
+    for part in parts:
+        _drop_size_queries(part.graph)
+        for unconditional in (False, True):
+            for group in find_groups(part.graph, unconditional=unconditional):
+                _replace(part.graph, group, autocast)
+        part.recompile()
+    return module
+
+
+def compile_graph(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    """`settings` are torch.compile's `mode` and `options`, which go on to Inductor."""
+    return compile_with_inductor(fuse_graph(module), inputs, **settings)
