@@ -8,6 +8,7 @@ from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
+from fusedlinear_bench.report import mark, row_count
 from fusedlinear_bench.results import OK, Results, Row, replace_file
 
 if TYPE_CHECKING:
@@ -34,10 +35,6 @@ def select(results: Results) -> tuple[Series, str]:
     if len(series) > MOST_WORKLOADS:
         caption += f" The {MOST_WORKLOADS} worst of {len(series)} workloads."
     return {name: rows for name, rows in series.items() if name in worst[:MOST_WORKLOADS]}, caption
-
-
-def _rows_label(rows: float) -> str:
-    return f"2^{int(math.log2(rows))}" if rows > 2**16 and math.log2(rows).is_integer() else f"{rows:.0f}"
 
 
 def _lines(figure: Figure, series: Series, rivals: list[str]) -> None:
@@ -70,7 +67,7 @@ def _lines(figure: Figure, series: Series, rivals: list[str]) -> None:
             axes.xaxis.set_major_locator(FixedLocator(ticks))
             axes.set(yscale="log", ylim=(low, high), xlim=(2 ** (first - 0.5), 2 ** (last + 0.5)))
             axes.set(xlabel="rows", title=TITLES[rival])
-            axes.xaxis.set_major_formatter(lambda rows, _: _rows_label(rows))
+            axes.xaxis.set_major_formatter(lambda rows, _: row_count(int(rows)))
             axes.yaxis.set_major_locator(
                 LogLocator(subs=(1, 1.2, 1.5, 2, 3, 5, 7, 8.5) if high / low < 12 else (1, 2, 5))
             )
@@ -96,12 +93,12 @@ def _heat_map(figure: Figure, series: Series, rivals: list[str]) -> None:
             for x, row in {columns.index(column_of[row.case.rows]): row for row in worst_last}.items():
                 ratio = row.speedup(rival)
                 shades[y][x] = math.log2(ratio) if ratio else math.nan
-                text = f"{ratio:.2f}" + "*" * (row.clock == "device") if ratio else row.status.split()[-1]
+                text = f"{ratio:.2f}" + "*" * (row.clock == "device") if ratio else mark(row)
                 colour = "white" if abs(shades[y][x]) > 1.2 else "black"
                 axes.text(x, y, text, ha="center", va="center", fontsize="small", color=colour)
         image = axes.imshow(shades, cmap="RdBu", vmin=-2, vmax=2, aspect="auto")
         axes.set_xticks(
-            range(len(columns)), [_rows_label(count) + "+" * binned for count in columns], size="small"
+            range(len(columns)), [row_count(count) + "+" * binned for count in columns], size="small"
         )
         axes.set_yticks(range(len(series)), list(series), size="small")
         axes.set(title=TITLES[rival], xlabel="rows" + " (the worst in each range)" * binned)

@@ -18,12 +18,13 @@ from fusedlinear_bench.devices import Cpu, Cuda
 from fusedlinear_bench.workload import Call, Gated, Workload
 
 OUR_NAMES = OURS, OURS_CAPTURED = "fused", "fused-graph"
+CAPTURED = ("graph", OURS_CAPTURED)
 COMPILED = ("compile-plain", "compile-graphs", "compile-tma", "compile-tma-graphs")
 PEERS = ("eager", "cublaslt", "compile", "graph", *COMPILED)
 # What each speed-up is taken against: the fastest of these.
 RIVALS = {"eager": ("eager",), "best": ("eager", "cublaslt", *COMPILED), "compile": COMPILED}
 # These replay a CUDA graph, so they cannot be captured again, and a pool hides the memory that they use.
-REPLAYED = ("graph", OURS_CAPTURED, "compile-graphs", "compile-tma-graphs")
+REPLAYED = (*CAPTURED, "compile-graphs", "compile-tma-graphs")
 
 
 def default_peers(device: Cpu, quick: bool) -> list[str]:
@@ -150,4 +151,4 @@ def make(name: str, workload: Workload, device: Cpu) -> Call:
     elif name in COMPILED:
         forward = torch.compile(workload.model, dynamic=False, options=compile_options(name))
     call = workload.call(forward)
-    return device.captured(call) if isinstance(device, Cuda) and name in ("graph", OURS_CAPTURED) else call
+    return device.captured(call) if isinstance(device, Cuda) and name in CAPTURED else call

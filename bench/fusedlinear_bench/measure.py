@@ -14,7 +14,7 @@ from fusedlinear import dispatch
 from fusedlinear_bench import contenders
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.checking import Reference
-from fusedlinear_bench.contenders import COMPILED, OUR_NAMES, OURS, OURS_CAPTURED, REPLAYED
+from fusedlinear_bench.contenders import CAPTURED, COMPILED, OUR_NAMES, OURS, OURS_CAPTURED, REPLAYED
 from fusedlinear_bench.devices import Cpu, Cuda
 from fusedlinear_bench.errors import describe
 from fusedlinear_bench.results import FAILED, OK, OUT_OF_MEMORY, SKIPPED, WRONG, Entry, Row
@@ -148,7 +148,8 @@ def measure(
 ) -> Row:
     """A row with the raw figures of the contenders `names`, eager first. A failure is marked, not raised."""
     row = Row(case)
-    for name in names:
+    # Recording Inductor's graphs frees cuBLAS's workspaces, which a graph captured earlier would still use.
+    for name in sorted(names, key=lambda name: name in CAPTURED):
         reason = contenders.unfit(name, case, device)
         row.contenders[name] = Entry(SKIPPED, reason) if reason else Entry()
     with marking(row), conditions(case, names, device, backend):

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fusedlinear_bench.contenders import OUR_NAMES, OURS
-from fusedlinear_bench.results import OK, SKIPPED, Results, Row, Timing
+from fusedlinear_bench.results import OK, OUT_OF_MEMORY, SKIPPED, Results, Row, Timing
 from fusedlinear_bench.scoring import is_loss, summarise
 
 MOST_TABLE_ROWS = 500
@@ -34,6 +34,15 @@ def duration(seconds: float | None) -> str:
         (pair for pair in (("s", 1), ("ms", 1e-3)) if seconds >= 0.9995 * pair[1]), ("us", 1e-6)
     )
     return f"{number(seconds / scale)} {unit}"
+
+
+def row_count(rows: int) -> str:
+    return f"2^{rows.bit_length() - 1}" if rows > 2**16 and rows.bit_count() == 1 else str(rows)
+
+
+def mark(row: Row) -> str:
+    """A failed row's status, short enough for a cell."""
+    return "OOM" if row.status == OUT_OF_MEMORY else row.status
 
 
 def size(count: int | None) -> str:
@@ -73,8 +82,6 @@ def table(columns: Sequence[str], lines: Iterable[Sequence[str | Text]], left: S
 
 
 def _verdict(row: Row) -> Text:
-    if row.status != OK:
-        return Text("no memory" if "memory" in row.status else row.status, "bold red")
     met = {outcome.met for outcome in row.targets}
     return (
         Text("missed", "red") if False in met else Text("open" if None in met else "met" if met else ABSENT)
@@ -85,8 +92,10 @@ def _speed(row: Row) -> dict[str, str | Text]:
     timing = row.timing(OURS)
     return {
         "workload": row.case.workload,
-        "rows": str(row.case.rows),
-        "fused": _median(timing) + "*" * (row.clock == "device"),
+        "rows": row_count(row.case.rows),
+        "fused": _median(timing) + "*" * (row.clock == "device")
+        if row.status == OK
+        else Text(mark(row), "bold red"),
         "+-": f"{timing.spread:.0%}" if timing else ABSENT,
         "eager": _median(row.timing("eager")),
         "vs eager": _ratio(row.speedup("eager")),
@@ -156,12 +165,13 @@ def _notes(rows: Sequence[Row]) -> list[str]:
 def _tables(rows: Sequence[Row], console: Console) -> None:
     alone = all(peer == "eager" for row in rows for peer in row.best_peer.values())
     speeds = [_speed(row) | dict.fromkeys(["vs best", "best peer"] * alone, ABSENT) for row in rows]
-    console.print(_numbered(speeds, console.width, ["best peer", "vs graph", "eager"]))
+    first = _numbered(speeds, console.width, ["best peer", "vs graph", "eager", "target"])
+    console.print(first)
     legend = "Times are median wall time a call" + ", or device time (*)" * any(
         r.clock == "device" for r in rows
     )
     legend += "; +- is the interquartile range; v marks a loss."
-    if any(str(line["target"]) == "open" for line in speeds):
+    if "open" in map(str, first.columns[-1].cells):
         legend += " A target is open until every peer that it names has been timed."
     console.print(legend, style="dim")
     if any(row.status == OK for row in rows):

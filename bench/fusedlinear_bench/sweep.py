@@ -138,8 +138,8 @@ class Sweep:
         self.results.rows[at : at + 1] = [row]
         if self.device.clock() >= self.next_save:
             self._save()
-        if row.status != OK or set(names) & set(COMPILED):
-            gc.collect()  # tracebacks and compiled graphs hold tensors in cycles
+        if self.device.kind == "cuda" or row.status != OK or set(names) & set(COMPILED):
+            gc.collect()  # tracebacks and graphs hold memory in cycles, and must not die inside a capture
         try:
             self.device.release()
         except RuntimeError as error:  # after an illegal access, every later CUDA call fails

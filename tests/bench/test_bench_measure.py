@@ -281,3 +281,11 @@ def test_a_gpu_gives_wall_device_and_captured_times(mode):
         assert row.entry(name).device and row.entry(name).peak_bytes, row.entry(name).note
     for name in ("graph", "fused-graph"):
         assert row.entry(name).wall, row.entry(name).note
+
+
+def test_graphs_are_captured_by_hand_only_after_inductor_has_recorded_its_own(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda model, **options: model)
+    gpu, order = PretendGpu(), []
+    row = measure(MLP, contenders.lineup(["graph", "compile-graphs"], gpu), gpu, "auto", 0.01, order.append)
+    assert order == ["eager", "fused", "compile-graphs", "graph", "fused-graph", "timing"]
+    assert row.entry("compile-graphs").wall and not row.entry("compile-graphs").device
