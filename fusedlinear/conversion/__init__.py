@@ -1,7 +1,7 @@
 """Find layers, chains and gated layers in a model or a graph, and run each as one fused call.
 
 `tracer` turns a forward into an fx graph and `guards` records what it assumed. `groups` is the matcher,
-`program` and `codegen` write the fused forward, and `install` puts it in place. `dynamo` applies the same
+`programs` and `codegen` write the fused forward, and `install` puts it in place. `dynamo` applies the same
 matcher to torch.compile's graphs.
 """
 

@@ -8,6 +8,7 @@ import itertools
 import math
 import operator
 import sys
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
 
 # These reach their arguments only through operators, which stand-ins record or refuse.
 _TRANSPARENT = frozenset(
-    "abs all any bool dict divmod enumerate filter float frozenset int iter list map max min next pow range "
-    "reversed round set slice sorted str sum tuple zip".split()
+    "abs all any bool dict divmod enumerate filter float frozenset int iter list map max min next pow "  # noqa: SIM905
+    "range reversed round set slice sorted str sum tuple zip".split()
 )
 _HELPERS = [
     functools.reduce,
@@ -58,6 +59,8 @@ def _isinstance(value: Any, classes: Any) -> bool:
     is_tensor = isinstance(value, Symbol) and node_of(value).meta.get("is_tensor")
     if is_tensor and (cls is Tensor or cls.__module__ == "builtins"):
         return issubclass(Tensor, cls)
+    if isinstance(value, HeldDict) and cls is OrderedDict:
+        raise Untraceable("inspects the class of a dict")
     return isinstance(_known(value), cls)
 
 
@@ -90,7 +93,7 @@ def look_up(tracer: Tracer, name: str) -> Any:
         return tracer.emit(len, (value,)) if isinstance(value, Symbol) else len(value)
 
     def type_of(value: Any) -> Any:
-        cls = {HeldList: list, HeldDict: dict}.get(type(value)) or type(_known(value))
+        cls = type(value).__bases__[0] if isinstance(value, (HeldList, HeldDict)) else type(_known(value))
         return cls if cls.__module__ == "builtins" else tracer.fixed(cls)
 
     def parent(cls: Any = None, instance: StandIn | None = None) -> _Super:

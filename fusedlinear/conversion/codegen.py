@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import linecache
 import operator
+import zlib
 from collections.abc import Callable, Sequence
-from itertools import count
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -15,7 +15,6 @@ from fusedlinear.conversion.guards import Guards, dotted
 from fusedlinear.conversion.needs import are_met, attempt
 
 MISS = object()  # what a program returns when its guards fail
-_files = count()
 
 
 def _variable(node: Node) -> str:
@@ -107,17 +106,20 @@ class _Writer:
         self.functions.append([f"def {name}({', '.join(arguments)}):", *(f"    {line}" for line in body)])
 
 
-def write(guards: Guards, graph: Graph | None, groups: Sequence[Group], cls: type) -> Callable[..., Any]:
+def write(
+    guards: Guards, graph: Graph, groups: Sequence[Group], cls: type, method: str
+) -> Callable[..., Any]:
     """A function of (module, args, kwargs) that returns MISS unless the guards hold.
 
-    With no graph it runs `cls.forward`.
+    With no groups it runs `cls.method` as the user wrote it.
     """
     writer = _Writer(guards)
-    as_written = [f"return {guards.name(cls)}.forward(module, *args, **kwargs)"]
-    body = as_written if graph is None else writer.body(graph, groups)
-    writer.define("forward", ["module", "args", "kwargs"], guards.lines(f"return {guards.name(MISS)}") + body)
+    as_written = [f"return {guards.name(cls)}.{method}(module, *args, **kwargs)"]
+    body = writer.body(graph, groups) if groups else as_written
+    writer.define("program", ["module", "args", "kwargs"], guards.lines(f"return {guards.name(MISS)}") + body)
     source = "".join(f"{line}\n" for function in writer.functions for line in function)
-    file = f"<fused {cls.__name__}.forward {next(_files)}>"
+    # Named by content: dynamo may trace a frame twice, and must then meet the same file.
+    file = f"<fused {cls.__name__}.{method} {zlib.crc32(source.encode()):08x}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # for tracebacks
     exec(compile(source, file, "exec"), guards.namespace)
-    return guards.namespace["forward"]
+    return guards.namespace["program"]

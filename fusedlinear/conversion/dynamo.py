@@ -11,8 +11,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from fusedlinear.conversion.groups import Group, find_groups
 from fusedlinear.conversion.needs import are_met, is_valid
-from fusedlinear.conversion.nodes import example, operands
-from fusedlinear.conversion.private import compile_with_inductor, enters_autocast
+from fusedlinear.conversion.nodes import example, number, operands
+from fusedlinear.conversion.private import compile_with_inductor, enters_autocast, needlessly_symbolic
 from fusedlinear.dispatch import run
 
 
@@ -33,6 +33,12 @@ def _drop_size_queries(graph: Graph) -> None:
                 graph.erase_node(node)
 
 
+def _note_floats(graph: Graph) -> None:
+    """Let the matcher see the floats that `dynamic=True` has made symbolic, math.pi among them."""
+    for node in graph.nodes:
+        node.meta["number"] = needlessly_symbolic(node.meta.get("example_value"))
+
+
 def _replace(graph: Graph, group: Group, autocast: bool) -> None:
     """Put one fused call in the group's place, unless the graph's own tensors rule that out."""
     spec, needs, methods = group.spec, group.needs, [operand[1:] for operand in group.params]
@@ -51,8 +57,10 @@ def _replace(graph: Graph, group: Group, autocast: bool) -> None:
     if needs and not (are_met(needs, x, params) and (needs.autocast or not autocast)):  # type: ignore[arg-type]
         return
     if is_valid(spec, x, laid_out(params)):
-        # The node is reused, because other groups refer to it.
         nodes, result = group.nodes, group.result
+        for each in (each for node in nodes for each in node.all_input_nodes if number(each) is not None):
+            float(each.meta["example_value"])  # makes dynamo guard on the value that the matcher saw
+        # The node is reused, because other groups refer to it.
         result.op, result.target, result.args, result.kwargs = "call_function", fused_linear, (*inputs,), {}
         for node in reversed(nodes[:-1]):
             graph.erase_node(node)
@@ -64,6 +72,7 @@ def fuse_graph(module: GraphModule) -> GraphModule:
     autocast = any(enters_autocast(node) for part in parts for node in part.graph.nodes)
     for part in parts:
         _drop_size_queries(part.graph)
+        _note_floats(part.graph)
         for unconditional in (False, True):
             for group in find_groups(part.graph, unconditional=unconditional):
                 _replace(part.graph, group, autocast)

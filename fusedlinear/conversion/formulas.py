@@ -14,7 +14,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from fusedlinear.activations import Activation
-from fusedlinear.conversion.nodes import ARITHMETIC, activation_call, is_number, is_private, operation
+from fusedlinear.conversion.nodes import ARITHMETIC, activation_call, is_private, number, operation
 
 Terms = dict[tuple[int, int], float]  # (power of z, power of f): coefficient
 
@@ -48,11 +48,14 @@ def _multiply(left: Terms, right: Terms) -> Terms:
 def _evaluate(node: Node, known: dict[Node, Value]) -> Value | None:
     call = activation_call(node)
     name = call[0].name if call else operation(node)
-    if node.kwargs or not all(
-        is_number(arg) or (isinstance(arg, Node) and arg in known) for arg in node.args
-    ):
+    args: list[Value] = []
+    for arg in node.args:
+        if isinstance(arg, Node) and arg in known:
+            args.append(known[arg])
+        elif (constant := number(arg)) is not None:
+            args.append(Value({(0, 0): constant}))
+    if node.kwargs or len(args) < len(node.args):
         return None
-    args = [known[arg] if isinstance(arg, Node) else Value({(0, 0): arg}) for arg in node.args]  # type: ignore[dict-item]
     if len(args) == 1 and name is not None and (call or name == "erf"):
         return None if args[0].function else Value({(0, 1): 1.0}, (name, args[0].terms))
     if len(args) != 2 or name not in ARITHMETIC:
@@ -60,7 +63,7 @@ def _evaluate(node: Node, known: dict[Node, Value]) -> Value | None:
     (left, first), (right, second) = args
     if first and second:
         return None
-    constant = right[0, 0] if is_number(node.args[1]) else None
+    constant = number(node.args[1])
     if name == "add":
         return Value({key: left.get(key, 0) + right.get(key, 0) for key in left | right}, first or second)
     if name == "mul":

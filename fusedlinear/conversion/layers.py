@@ -98,10 +98,11 @@ def _with_added_bias(layer: Layer) -> Layer:
 
 def _without_flattening(layer: Layer) -> Layer:
     """See through `addmm(b, x.view(-1, x.size(-1)), w).view(x.size()[:-1] + (out,))`."""
-    flat, back = layer.x, _sole_reader(layer.result)
+    flat: Any = layer.x
+    back: Any = _sole_reader(layer.result)
     if back is None or layer.shape is None or not {operation(flat), operation(back)} <= {"view", "reshape"}:
         return layer
-    x: Any = flat.args[0]
+    x = flat.args[0]
     outputs, inputs = layer.shape
     before, after = example(x), example(back)
     if before is not None and after is not None:

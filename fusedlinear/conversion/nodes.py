@@ -18,6 +18,7 @@ ARITHMETIC = frozenset({"add", "sub", "mul", "div", "pow", "erf"})
 DROPOUTS = frozenset({"dropout", "alpha_dropout"})
 LAYOUT = frozenset({"t", "transpose", "view", "reshape", "unsqueeze", "expand_as", "size", "getitem"})
 
+_SIZES = (torch.Size, torch.SymInt, torch.SymFloat)
 _OPERATIONS: dict[Any, tuple[str, bool]] = {  # target: (name, whether it overwrites its first argument)
     operator.truediv: ("div", False),
     operator.itruediv: ("div", True),
@@ -60,8 +61,11 @@ def example(value: object) -> Tensor | None:
     return found if isinstance(found, Tensor) else None
 
 
-def is_number(value: object) -> bool:
-    return isinstance(value, (int, float))
+def number(value: object) -> float | None:
+    """The constant that `value` is. A symbolic float counts where the graph's owner has noted its value."""
+    if isinstance(value, Node):
+        return value.meta.get("number")
+    return float(value) if isinstance(value, (int, float)) else None
 
 
 def activation_call(node: Node) -> tuple[Activation, int, bool] | None:
@@ -78,15 +82,16 @@ def activation_call(node: Node) -> tuple[Activation, int, bool] | None:
     values = arguments(node, input=None, **found.kind.scalars, **extra)
     if values is None:
         return None
-    scalars, rest = values[1 : 1 + len(found.scalars)], values[1 + len(found.scalars) :]
+    scalars: Any = tuple(map(number, values[1 : 1 + len(found.scalars)]))
+    rest = values[1 + len(scalars) :]
     if not found.kind.elementwise:  # Tensor.softmax has its dtype where F.softmax has its stack level
         plain = isinstance(rest[0], int) and isinstance(rest[1], int) and rest[2] is None
         return (found, rest[0], False) if plain else None
     name = found.name if rest[1] == "none" else f"{found.name}_{rest[1]}"
-    if name not in TABLE or not all(map(is_number, [*scalars, rest[0]])):
+    if name not in TABLE or None in scalars or not isinstance(rest[0], int):
         return None
     in_place = bool(rest[0]) or function.__name__.endswith("_")  # type: ignore[union-attr]
-    return Activation(name, tuple(map(float, scalars))), -1, in_place
+    return Activation(name, scalars), -1, in_place
 
 
 def is_idle_dropout(node: Node) -> bool:
@@ -94,7 +99,7 @@ def is_idle_dropout(node: Node) -> bool:
     if operation(node) not in DROPOUTS:
         return False
     values = arguments(node, input=None, p=0.5, training=None, inplace=False)
-    return values is not None and is_number(values[1]) and (values[1] == 0 or values[2] is False)
+    return values is not None and (values[2] is False or number(values[1]) == 0)
 
 
 def overwrites(node: Node) -> bool:
@@ -109,7 +114,7 @@ def overwrites(node: Node) -> bool:
 
 def is_harmless(node: Node) -> bool:
     """Whether work may move past `node`: it changes no tensor and no mode."""
-    if node.op in ("placeholder", "get_attr"):
+    if node.op in ("placeholder", "get_attr") or isinstance(node.meta.get("example_value"), _SIZES):
         return True
     return bool(operation(node) or activation_call(node)) and not overwrites(node)
 

@@ -23,17 +23,12 @@ def outline(value: Any, keep_integers: bool = True) -> Any:
     return Tensor if isinstance(value, Tensor) else cls
 
 
-def likely_calls(forward: Callable[..., Any]) -> list[Outline]:
-    """Guesses at how `forward` is called: tensors for its required arguments, then for its optional ones."""
-    _, *parameters = inspect.signature(forward, follow_wrapped=False).parameters.values()
-    calls: list[Outline] = []
-    for defaults in ([inspect.Parameter.empty], [inspect.Parameter.empty, None]):
-        given = [p for p in parameters if any(p.default is default for default in defaults)]
-        args = tuple(Tensor for p in given if p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL))
-        named = [p.name for p in given if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        if any(p.kind == p.VAR_POSITIONAL for p in given) and named:
-            args, named = (Tensor,) * len(named), []
-        call = args, dict.fromkeys(named, Tensor)
-        if call not in calls:
-            calls.append(call)
-    return calls
+def likely_calls(method: Callable[..., Any]) -> list[Outline]:
+    """Guesses at how `method` is called: tensors for its required arguments, then for its optional ones."""
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    required = [p for p in parameters if p.default is p.empty]
+    positional = [p for p in required if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    args = (Tensor,) * (len(positional) or any(p.kind == p.VAR_POSITIONAL for p in required))
+    kwargs = {p.name: Tensor for p in required if p.kind == p.KEYWORD_ONLY}
+    optional = {p.name: Tensor for p in parameters if p.default is None}
+    return [(args, kwargs), (args, kwargs | optional)] if optional else [(args, kwargs)]

@@ -49,6 +49,13 @@ def enters_autocast(node: Node) -> bool:
     return node.target is torch.amp.autocast_mode._enter_autocast
 
 
+def needlessly_symbolic(value: object) -> float | None:
+    """The value of a float that is symbolic because of `dynamic=True`, and not because it has changed."""
+    if isinstance(value, torch.SymFloat) and not torch._dynamo.config.assume_static_by_default:
+        return value.node.hint  # type: ignore[return-value]
+    return None
+
+
 def compile_with_inductor(graph: torch.fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
     """Compile as torch.compile's default backend would, given its `mode` and `options`."""
     wrapper = torch._TorchCompileInductorWrapper(settings.get("mode"), settings.get("options"), None)

@@ -12,13 +12,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from fusedlinear.activations import IDENTITY
 from fusedlinear.conversion.bytecode import drops_result
-from fusedlinear.conversion.install import MOST_PROGRAMS, PROGRAMS, Programs, fuse, unfuse
+from fusedlinear.conversion.install import PROGRAMS, fuse, unfuse
 from fusedlinear.conversion.private import uncompiled, viewed
-from fusedlinear.conversion.reasons import find_reasons
+from fusedlinear.conversion.programs import MOST_PROGRAMS, Programs
+from fusedlinear.conversion.reasons import Reasons
 from fusedlinear.dispatch import Call, record
 from fusedlinear.preserve import preserved
 
@@ -92,9 +93,13 @@ def _collapsed(rows: list[Row]) -> list[tuple[Row, int]]:
     """Rows that differ only in the number of their block, as one row with a `*`, and how many they are."""
     alike: dict[Row, list[Row]] = {}
     for row in rows:
-        starred = tuple(re.sub(r"(^|\.)\d+\.", r"\1*.", name) for name in row.layers)
+        starred = tuple(re.sub(r"(?<![^\W_])\d+(?=\.)", "*", name) for name in row.layers)
         alike.setdefault(row._replace(layers=starred), []).append(row)
     return [(key if len(same) > 1 else same[0], len(same)) for key, same in alike.items()]
+
+
+def _counted(rows: Counter[Row]) -> list[Row]:
+    return [row._replace(calls=calls) for row, calls in rows.items()]
 
 
 def _computes(call: Call) -> str:
@@ -123,7 +128,10 @@ def _freshly_fused(model: nn.Module) -> Iterator[bool]:
     held = [(vars(module), vars(module)[PROGRAMS]) for module in model.modules() if PROGRAMS in vars(module)]
     try:
         for state, programs in held:
-            state[PROGRAMS] = Programs() if len(programs.written) < MOST_PROGRAMS else programs
+            state[PROGRAMS] = {
+                name: Programs() if len(each.written) < MOST_PROGRAMS else each
+                for name, each in programs.items()
+            }
         yield not held and any(PROGRAMS in vars(module) for module in fuse(model).modules())
     finally:
         for state, programs in held:
@@ -145,16 +153,18 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Repo
         raise ValueError(
             "model has uninitialised lazy parameters; expected a model that has been called once"
         )
-    with _freshly_fused(root) as is_preview:
-        with preserved(model), uncompiled(), record() as calls:
-            model(*inputs, **keywords)
-            names = _names(root)  # while the buffers are the copies that the calls read
-
-            def known(weight: Tensor) -> int:
-                return id(weight) if id(weight) in names else id(viewed(weight))
-
-            weights = [[known(weight) for weight, _ in call.spec.pairs(call.params)] for call in calls]
-            alone, ends = find_reasons(root, {weight for each in weights for weight in each})
+    with _freshly_fused(root) as is_preview, preserved(model), uncompiled(), record() as calls:
+        model(*inputs, **keywords)
+        names = _names(root)  # while the buffers are the copies that the calls read
+        weights = [
+            [
+                id(weight if id(weight) in names else viewed(weight))
+                for weight, _ in call.spec.pairs(call.params)
+            ]
+            for call in calls
+        ]
+        reasons = Reasons(root, {weight for each in weights for weight in each})
+    alone, ends = reasons.alone, reasons.ends
 
     fused = Counter(
         Row(
@@ -174,8 +184,7 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Repo
         )
         for subject, shape, why in alone
     )
-    rows = ([row._replace(calls=calls) for row, calls in each.items()] for each in (fused, left_alone))
-    report = Report(*rows, is_preview=is_preview)  # type: ignore[misc]
+    report = Report(_counted(fused), _counted(left_alone), is_preview)
     if drops_result(sys._getframe(1)):
         print(report)
     return report

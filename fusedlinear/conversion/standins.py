@@ -5,15 +5,12 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.fx import Node
 
 from fusedlinear.conversion.bytecode import Untraceable, unpacked_length
-
-if TYPE_CHECKING:
-    from fusedlinear.conversion.tracer import Tracer
 
 
 def refusal(reason: str) -> Callable[..., NoReturn]:
@@ -39,8 +36,8 @@ class Opaque:
 
     __slots__ = ("_fl",)
     _fl: Any
-    __setattr__ = __delattr__ = refusal("keeps a value on an object")  # type: ignore[assignment]
-    __str__ = __repr__ = __format__ = refusal("turns an object into text")  # type: ignore[assignment]
+    __setattr__ = __delattr__ = refusal("keeps a value on an object")
+    __str__ = __repr__ = __format__ = refusal("turns an object into text")
 
     def __init__(self, *state: Any) -> None:
         object.__setattr__(self, "_fl", state)
@@ -52,7 +49,7 @@ class Opaque:
 
 
 class Symbol(Opaque):
-    """A value known only when the model runs, as a tensor is. Its state: tracer, node, and how it was read."""
+    """A value known only at run time, as a tensor is. Its state: tracer, node, and how it was read."""
 
     __slots__ = ()
     __array_ufunc__ = None  # makes `numpy scalar * symbol` ask the symbol

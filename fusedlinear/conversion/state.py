@@ -18,11 +18,11 @@ from fusedlinear.conversion.reach import Reach
 from fusedlinear.conversion.standins import HeldDict, HeldList, StandIn, Symbol, real
 
 MOST_ITEMS = 1024  # each item of a container costs a guard at every call
-_LIBRARIES = ("torch", "math", "numpy")  # whose constants no model changes
+_LIBRARIES = ("torch", "math", "numpy", "fusedlinear")  # whose constants no model changes
 _ABSENT = object()
 
-# Each forward that `fuse` installed, and the class whose forward it stands for.
-FUSED_FORWARDS: WeakKeyDictionary[Any, type] = WeakKeyDictionary()
+# Each method that `fuse` installed, and the class whose method it stands for.
+FUSED_METHODS: WeakKeyDictionary[Any, type] = WeakKeyDictionary()
 
 
 def class_attribute(cls: type, name: str) -> Any:
@@ -32,8 +32,9 @@ def class_attribute(cls: type, name: str) -> Any:
 class StateReader:
     """The half of the tracer that reads. `source` is always an expression that finds the value again."""
 
-    def __init__(self, hopeful: bool) -> None:
-        self.hopeful = hopeful
+    def __init__(self, hopeful: bool, live_floats: bool) -> None:
+        self.hopeful = hopeful  # ignore hooks and assume eval mode
+        self.live_floats = live_floats  # read the float attributes of the user's classes at each call
         self.graph = fx.Graph()
         self.guards = Guards()
         self.reach = Reach()
@@ -102,14 +103,15 @@ class StateReader:
             return value if is_transparent(value) else self.fixed(value)
         variable = guards.read(source)
         if id(value) in self.lifted:
-            guards.require(f"{variable} is {self.lifted[id(value)]._fl[2]}")
+            if variable != (first := self.lifted[id(value)]._fl[2]):
+                guards.require(f"{variable} is {first}")
             return self.lifted[id(value)]
         guards.require_type(variable, value)
         if issubclass(cls, nn.Module) or (_is_plain(value) and not is_bound):
             return self.lifted.setdefault(id(value), StandIn(self, value, variable))
         return self.symbol(variable, doubtful=True, object=value)
 
-    def _tensor(self, value: Tensor | None, source: str) -> Symbol:
+    def _tensor(self, value: Any, source: str) -> Symbol:
         variable = self.guards.read(source)
         registered = source.rpartition("[")[0].endswith(TENSOR_STORES)
         self.guards.require(
@@ -121,7 +123,8 @@ class StateReader:
 
     def _container(self, value: Any, source: str, lift: Any) -> Any:
         guards, variable = self.guards, self.guards.read(source)
-        guards.require_type(variable, value)
+        if variable not in ("args", "kwargs"):
+            guards.require_type(variable, value)
         if len(value) > MOST_ITEMS:
             raise Untraceable(f"reads a {type(value).__name__} of over {MOST_ITEMS} items")
         if not isinstance(value, dict):
@@ -160,7 +163,7 @@ class StateReader:
         if not isinstance(function, FunctionType):
             raise Untraceable(f"needs {cls.__name__}.{name}, which is not a Python function")
         self.guards.require_same(dotted(self.guards.name(cls), name), function)
-        return self.method(FUSED_FORWARDS[function], name) if function in FUSED_FORWARDS else function
+        return self.method(FUSED_METHODS[function], name) if function in FUSED_METHODS else function
 
     def read_attribute(self, owner: StandIn, name: str) -> Any:
         _, value, variable = owner._fl
@@ -181,13 +184,21 @@ class StateReader:
             guards.require_same(dotted(guards.name(cls), name), shared)
             return self.call_function(shared.fget, (owner,), {}, lambda: self._unseen_read(owner, name))
         if isinstance(shared, FunctionType) and name not in own:
-            guards.require(f"{name!r} not in {variable}.__dict__")
+            if not name.startswith("__"):  # Python looks these up on the class alone
+                guards.require(f"{name!r} not in {variable}.__dict__")
             function = self.method(cls, name)
             return lambda *args, **kwargs: self.call_function(
                 function, (owner, *args), kwargs, lambda: self._unseen_read(owner, name)(*args, **kwargs)
             )
         if hasattr(type(shared), "__get__") and not isinstance(shared, (staticmethod, FunctionType)):
             return self._unseen_read(owner, name)
+        if (
+            self.live_floats
+            and type(own.get(name)) is float
+            and cls.__module__.partition(".")[0] not in _LIBRARIES
+        ):
+            guards.require_type(guards.read(dotted(variable, name)), own[name])
+            return self.symbol(dotted(variable, name))
         if name in own or shared is not _ABSENT:
             return self.lift(getattr(value, name), dotted(variable, name))
         fallback = class_attribute(cls, "__getattr__")

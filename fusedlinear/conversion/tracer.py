@@ -18,6 +18,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
+from fusedlinear.activations import TABLE
 from fusedlinear.conversion import builtin
 from fusedlinear.conversion.bytecode import Untraceable, audit, place
 from fusedlinear.conversion.guards import is_constant
@@ -63,20 +64,22 @@ def _leaves(value: Any) -> list[Any]:
 
 
 class Tracer(StateReader):
-    """`only` limits the children to trace into, by id. `hopeful` ignores hooks and assumes eval mode."""
+    """`only` limits the children to trace into, by id."""
 
-    def __init__(self, only: Collection[int] | None = None, hopeful: bool = False) -> None:
-        super().__init__(hopeful)
+    def __init__(
+        self, only: Collection[int] | None = None, hopeful: bool = False, live_floats: bool = False
+    ) -> None:
+        super().__init__(hopeful, live_floats)
         self.only = only
         self.modules: tuple[nn.Module, ...] = ()  # the children whose forwards are running
         self.visit = 0  # counts the calls of children made by the traced forward itself
         self.idle: set[int] = set()  # children that did nothing, as nn.Identity
         self.unseen: dict[int, str] = {}  # children that stayed calls, and why
 
-    def trace(self, module: nn.Module, cls: type, call: Outline) -> None:
-        """Fill the graph from `cls.forward`. The guards read the variables `module`, `args` and `kwargs`."""
+    def trace(self, module: nn.Module, cls: type, method: str, call: Outline) -> None:
+        """Fill the graph from `cls.method`. The guards read the variables `module`, `args` and `kwargs`."""
         args, kwargs = self.lift_argument(call[0], "args"), self.lift_argument(call[1], "kwargs")
-        result = self.inline(self.method(cls, "forward"), self.lift(module, "module"), *args, **kwargs)
+        result = self.inline(self.method(cls, method), self.lift(module, "module"), *args, **kwargs)
         if any(container in self.reach for container in self.containers.values()):
             raise Untraceable("reads a container that a hook or another module may change")
         self.graph.output(self._lower(result, (list, dict)))
@@ -145,6 +148,8 @@ class Tracer(StateReader):
             return self._call_module(callee, args, kwargs)
         if builtin.is_pure(function) and all(map(is_constant, leaves)):
             return function(*args, **kwargs)
+        if any(function is kind.module for kind in TABLE.values()) and all(map(is_constant, leaves)):
+            return self.fixed(function(*args, **kwargs))  # as in `nn.ReLU()(x)`
         package = _package(function)
         if builtin.is_pure(function) or package == "torch":
             if not any(isinstance(leaf, StandIn) for leaf in leaves):
@@ -192,6 +197,7 @@ class Tracer(StateReader):
             reason = "a hook or an untraceable call before it may change it"
         elif self.only is not None and id(module) not in self.only:
             reason = "it has no part in a group"
+            self.guards.require_same(f"{variable}.training", module.training)  # in eval mode it may have one
         else:
             outer, length = self.modules, len(self.graph.nodes)
             self.visit += not outer

@@ -1,0 +1,108 @@
+"""What the converter's tests share: small models, and the comparison with the unfused model."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fusedlinear as fl
+from fusedlinear import accuracy
+from fusedlinear.dispatch import record
+
+
+def net(forward, **members):
+    """A module of a new class with this forward and these attributes. a, b and c are 4-to-4 layers."""
+    model = type("Net", (nn.Module,), {"forward": forward})()
+    for name, member in ({name: nn.Linear(4, 4) for name in "abc"} | members).items():
+        setattr(model, name, member)
+    return model
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 2))
+
+
+MLP = ["relu tanh identity"]
+
+
+class Policy(nn.Module):
+    """A trunk and two heads, written as attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(4, 8), nn.Linear(8, 8)
+        self.scores, self.value = nn.Linear(8, 3), nn.Linear(8, 1)
+
+    def forward(self, x):
+        h = torch.tanh(self.fc2(self.fc1(x).relu()))
+        return self.scores(h).softmax(1), self.value(h)
+
+
+POLICY = ["relu tanh", "softmax"]
+
+
+def rows(*shape):
+    return torch.randn(*(shape or (5, 4)))
+
+
+def describe(spec):
+    return "gated " * spec.gated + " ".join(map(str, spec.activations[: spec.depth]))
+
+
+def groups(function, *args, **kwargs):
+    """The fused calls that `function` makes, each as its activations."""
+    with record() as calls:
+        function(*args, **kwargs)
+    return [describe(call.spec) for call in calls]
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _results(model, args, kwargs):
+    """The outputs, and the gradients of the parameters and the inputs."""
+    args, kwargs = tree_map_only(
+        torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.is_floating_point()), (args, kwargs)
+    )
+    torch.manual_seed(0)
+    copies = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))  # a forward may overwrite its input
+    outputs = tensors(model(*copies[0], **copies[1]))
+    losses = [
+        (y * torch.linspace(1, 2, y.numel()).to(y).view(y.shape)).sum() for y in outputs if y.requires_grad
+    ]
+    leaves = [leaf for leaf in (*model.parameters(), *tensors((args, kwargs))) if leaf.requires_grad]
+    return outputs, torch.autograd.grad(losses, leaves, allow_unused=True) if losses else []
+
+
+def assert_accurate(ours, peer, exact, magnitude=1.0):
+    """The project's tolerance rule, over lists of tensors."""
+    for got, expected, truth in zip(ours, peer, exact, strict=True):
+        if expected is None:
+            assert got is None
+        elif not expected.is_floating_point():
+            assert torch.equal(got, expected)
+        else:
+            assert accuracy.violation(got, expected, truth, magnitude) is None
+
+
+def widened(tree):
+    return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, tree)
+
+
+def check(model, *args, **kwargs):
+    """Assert that `model` gives its unfused copy's outputs and gradients. Returns its fused calls."""
+    plain = fl.unfuse(copy.deepcopy(model))
+    exact = _results(copy.deepcopy(plain).double(), *widened((args, kwargs)))
+    peer = _results(plain, args, kwargs)
+    with record() as calls:
+        ours = _results(model, args, kwargs)
+    with torch.no_grad():
+        size = max(
+            (float(accuracy.magnitude(*call[:3]).max()) for call in calls if call.x.numel()), default=0
+        )
+        steepest = max((float(each.abs().max()) for each in exact[1] if each is not None), default=0)
+    assert_accurate(ours[0], peer[0], exact[0], size)
+    assert_accurate(ours[1], peer[1], exact[1], max(size, 1) * steepest)
+    return [describe(call.spec) for call in calls]
