@@ -227,10 +227,14 @@ def test_torch_fx_sees_the_users_modules(make, expected):
 
 
 @both_kinds
-@pytest.mark.parametrize(
-    "convert", [lambda m, x: torch.jit.script(m), torch.jit.trace], ids=["script", "trace"]
-)
-def test_torchscript(make, expected, convert):
+@pytest.mark.parametrize("name", ["script", "trace"])
+def test_torchscript(make, expected, name):
+    if not hasattr(torch.jit, name):
+        pytest.skip(f"this torch has no torch.jit.{name}")
+
+    def use(model, x):
+        return (torch.jit.script(model) if name == "script" else torch.jit.trace(model, x))(x)
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        assert_same_use(lambda m, x: convert(m, x)(x), fl.fuse(make()), rows())
+        assert_same_use(use, fl.fuse(make()), rows())

@@ -85,5 +85,18 @@ def test_a_backend_can_be_announced_after_dynamo_is_imported(monkeypatch):
 
     for table in ("_BACKENDS", "_COMPILER_FNS"):
         monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
-    private.announce_backend("announced", "operator:add")
-    assert registry.lookup_backend("announced").__name__ == "add"
+    private.announce_backend("announced", "conversion_support:mlp")
+    assert registry.lookup_backend("announced").__name__ == "mlp"
+
+
+def test_a_float_that_dynamic_makes_symbolic_gives_its_value():
+    found = set()
+
+    def backend(module, inputs):
+        found.update(
+            private.needlessly_symbolic(node.meta.get("example_value")) for node in module.graph.nodes
+        )
+        return module
+
+    torch.compile(lambda x, scale: x * scale, backend=backend, dynamic=True)(torch.ones(2), 2.5)
+    assert found == {None, 2.5}
