@@ -5,6 +5,7 @@ from fusedlinear.conversion import explain, fuse, unfuse
 from fusedlinear.functional import gated_linear, linear, mlp
 from fusedlinear.modules import FusedLinear, FusedMLP
 from fusedlinear.settings import backend
+from fusedlinear.tuning import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "gated_linear",
     "linear",
     "mlp",
+    "tune",
     "unfuse",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedlinear.spec import Spec
@@ -14,14 +15,18 @@ LARGE_OUTPUT = 4096  # elements from which the norm of an error is steady enough
 
 
 def magnitude(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-    """`|x| @ |W|.T + |b|` of the last layer in float64: the size of what its accumulator adds up."""
-    x, sizes = x.detach().double(), []
+    """`|x| @ |W|.T + |b|` of the last layer in float64: the size of what its accumulator adds up.
+
+    In float64 torch is the reference, and its error cannot stand for that of the earlier layers. There their
+    sums are carried along too.
+    """
+    carries, x, sizes = x.dtype == torch.float64 and not spec.gated, x.detach().double(), []
     for pair, activation in zip(spec.pairs(params), spec.activations, strict=True):
         weight, *bias = [p.detach().double() for p in pair if p is not None]
-        gain = max([1.0, *map(abs, activation.scalars[:1])])  # sin(30 z) magnifies the error of z
-        sizes.append(gain * torch.nn.functional.linear(x.abs(), weight.abs(), *[b.abs() for b in bias]))
+        terms = x.abs() + sizes[-1] if carries and sizes else x.abs()
+        sizes.append(activation.gain * F.linear(terms, weight.abs(), *[b.abs() for b in bias]))
         if not spec.gated:
-            x = activation.apply(torch.nn.functional.linear(x, weight, *bias))
+            x = activation.apply(F.linear(x, weight, *bias))
     return sizes[0].clamp(min=1) * sizes[1] if spec.gated else sizes[-1]
 
 

@@ -41,6 +41,7 @@ class Kind:
     scalars: dict[str, float] = field(default_factory=dict)  # the module's attribute and its default
     kinked: bool = False  # the value or the slope jumps at zero
     elementwise: bool = True
+    autocasts_to_float32: bool = False  # on CUDA
 
 
 def _identity(z: Tensor) -> Tensor:
@@ -150,6 +151,7 @@ TABLE: dict[str, Kind] = {
         module=nn.Softplus,
         functions=(F.softplus,),
         scalars={"beta": 1.0, "threshold": 20.0},
+        autocasts_to_float32=True,
     ),
     "sin": Kind(
         _sin,
@@ -176,6 +178,7 @@ TABLE: dict[str, Kind] = {
         module=nn.Softmax,
         functions=(torch.softmax, F.softmax, Tensor.softmax),
         elementwise=False,
+        autocasts_to_float32=True,
     ),
     "log_softmax": Kind(
         lambda z: z.log_softmax(-1),
@@ -184,6 +187,7 @@ TABLE: dict[str, Kind] = {
         module=nn.LogSoftmax,
         functions=(torch.log_softmax, F.log_softmax, Tensor.log_softmax),
         elementwise=False,
+        autocasts_to_float32=True,
     ),
 }
 
@@ -197,6 +201,11 @@ class Activation(NamedTuple):
     @property
     def kind(self) -> Kind:
         return TABLE[self.name]
+
+    @property
+    def gain(self) -> float:
+        """About how much it can magnify a change in its sum: sin(30 z) does so 30 times."""
+        return max([1.0, *map(abs, self.scalars)]) if self.name != "softplus" else 1.0
 
     def apply(self, z: Tensor) -> Tensor:
         return TABLE[self.name].apply(z, *self.scalars)

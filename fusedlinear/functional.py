@@ -39,7 +39,9 @@ def mlp(
     if biases is None:
         biases = (None,) * depth
     elif len(biases) != depth:
-        raise ValueError(f"biases has {len(biases)} entries; expected {depth}, a bias or None for each weight")
+        raise ValueError(
+            f"biases has {len(biases)} entries; expected {depth}, a bias or None for each weight"
+        )
     return _run(chain_activations(depth, activation, output_activation), x, weights, biases)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ TRACING_TYPES = (FakeTensor, FunctionalTensor)
 _functorch_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
+# torch.backends.cuda.matmul.fp32_precision, in a quarter of the time.
+cuda_matmul_precision: Callable[[], str] = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
@@ -28,6 +31,11 @@ def transformed() -> bool:
 def intercepted() -> bool:
     """Whether a transform, a dispatch mode or torch.jit.trace needs to see every operation."""
     return _functorch_active() or forward_ad._current_level >= 0 or _dispatch_modes() > 0 or _jit_tracing()
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for two stand-ins that autograd makes: a batch of gradients, and zeros that take no memory."""
+    return not (torch._C._functorch.is_legacy_batchedtensor(tensor) or tensor._is_zerotensor())
 
 
 def addmm_activation(bias: Tensor, x: Tensor, weight: Tensor, gelu: bool) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from fusedlinear.activations import IDENTITY, Activation
+from fusedlinear.activations import Activation
 
 T = TypeVar("T")
 
@@ -39,10 +39,3 @@ class Spec(NamedTuple):
             return self, slice(None)
         where = slice(start + sum(self.biased[:start]), stop + sum(self.biased[:stop]))
         return Spec(self.activations[start:stop], self.biased[start:stop]), where
-
-    def without_softmax(self) -> tuple[Spec, Activation]:
-        """The elementwise part, and the activation left to apply after it."""
-        last = self.activations[-1]
-        if last.kind.elementwise:
-            return self, IDENTITY
-        return Spec((*self.activations[:-1], IDENTITY), self.biased), last

@@ -1,0 +1,101 @@
+"""Derivatives of a fused layer and of a fused chain, right to any order.
+
+A first derivative of plain tensors goes to the kernels. Anything else is made of differentiable torch ops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlinear.backends import backward, torch_ops
+from fusedlinear.backends.torch_ops import matrix
+from fusedlinear.private import has_memory, intercepted
+from fusedlinear.spec import Spec
+
+
+def keeps_sums(spec: Spec) -> bool:
+    """Whether the forward pass must return its sums for the backward pass."""
+    return spec.gated or (spec.depth == 1 and spec.activations[0].kind.saves == "sum")
+
+
+def save(
+    ctx: Any, spec: Spec, inputs: Sequence[Tensor], outputs: Sequence[Tensor], wanted: Sequence[bool]
+) -> None:
+    """Keep what the `wanted` gradients of `inputs` (x, then the parameters) need, and no more."""
+    ctx.spec, ctx.wanted = spec, tuple(wanted)
+    if spec.depth > 1:
+        ctx.save_for_backward(*inputs)
+        return
+    needs_x = any(weight for weight, _ in spec.pairs(wanted[1:]))
+    weights = [weight if wanted[0] else None for weight, _ in spec.pairs(inputs[1:])]
+    saved = outputs[1:] if keeps_sums(spec) else outputs[:1] if spec.activations[0].kind.saves else ()
+    ctx.save_for_backward(inputs[0] if needs_x else None, *weights, *saved)
+
+
+def _kernels_apply(grad: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or intercepted():
+        return False
+    return type(grad) is Tensor and has_memory(grad)
+
+
+def gradients(ctx: Any, grad: Tensor | None, grad_sums: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The gradients of x and the parameters. Kept sums have gradients of their own in higher derivatives."""
+    spec, wanted, tensors = ctx.spec, ctx.wanted, ctx.saved_tensors
+    given = [each for each in grad_sums if each is not None]
+    if grad is None:
+        if not given:
+            return [None] * len(wanted)
+        grad = torch.zeros_like(given[0])
+    if spec.depth > 1:
+        arguments = (spec, wanted, grad, tensors[0], tensors[1:])
+        return (
+            backward.chain_gradients(ctx.backend, *arguments)
+            if _kernels_apply(grad)
+            else torch_ops.chain_gradients(*arguments)
+        )
+
+    flags = spec.pairs(wanted[1:])
+    x, weights, saved = tensors[0], tensors[1 : 1 + len(flags)], tensors[1 + len(flags) :]
+    needs = (*[wanted[0] or weight for weight, _ in flags], *[bool(bias) for _, bias in flags])
+    if saved and not given and _kernels_apply(grad):
+        found = backward.layer_derivative(ctx.backend, spec.activations[0], needs, grad, saved)
+    else:
+        found = torch_ops.layer_derivative(spec.activations[0], needs, grad, saved, grad_sums)
+
+    grad_x, result = None, []
+    for (wants_weight, wants_bias), weight, dz, db in zip(
+        flags, weights, found, found[len(flags) :], strict=False
+    ):
+        if dz is not None and wanted[0]:
+            grad_x = dz @ weight if grad_x is None else grad_x + dz @ weight
+        result.append(matrix(dz).t() @ matrix(x) if dz is not None and wants_weight else None)
+        result += [db] * (wants_bias is not None)
+    return [grad_x, *result]
+
+
+def recomputed_gradients(
+    spec: Spec, wanted: Sequence[bool], grad: Tensor, inputs: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The gradients of any call from its inputs alone, by torch's own autograd."""
+    pull_back = torch.func.vjp(lambda x, *params: torch_ops.forward(spec, x, params), *inputs)[1]
+    return [each if flag else None for each, flag in zip(pull_back(grad), wanted, strict=True)]
+
+
+class Fused(torch.autograd.Function):
+    """`ctx` is set up in `forward`, which takes a third of the time that `setup_context` would."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[str, Spec, Callable[..., Sequence[Tensor]]], *inputs: Tensor) -> Any:
+        ctx.backend, spec, run = call
+        outputs = run(inputs[0], inputs[1:])
+        ctx.set_materialize_grads(False)
+        save(ctx, spec, inputs, outputs, ctx.needs_input_grad[1:])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *grad_sums: Tensor | None) -> Any:
+        return None, *gradients(ctx, grad, grad_sums)

@@ -1,0 +1,65 @@
+"""Whether the kernels can take a call, and what happens when they cannot."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusedlinear.backends.problems import dtype_name
+from fusedlinear.planning.problem import BYTES, Device
+from fusedlinear.settings import check_backend, warn_once
+
+OLDEST_CAPABILITY = 80  # before it Triton uses no tensor cores, and spills
+
+
+def refuse(backend: str, reason: str) -> str:
+    """Return `reason` as the description of a torch route, unless the backend allows none."""
+    check_backend(backend, "FUSEDLINEAR_BACKEND")
+    if backend == "triton":
+        raise RuntimeError(f"the triton backend cannot run this call: {reason}")
+    return reason
+
+
+@functools.cache
+def _facts(device: torch.device) -> Device | tuple[str, bool]:
+    """The device's facts; or why there are none, and whether the user can mend that."""
+    if torch.version.hip:
+        return "the kernels need an NVIDIA GPU", False
+    try:
+        from fusedlinear.backends.triton.driver import device_facts
+
+        facts = device_facts(device)
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})", sys.platform == "linux"
+    except Exception as error:  # Triton builds its driver with a C compiler, and fails in many ways
+        return f"Triton cannot run on {device} ({error})", True
+    if facts.capability < OLDEST_CAPABILITY:
+        return f"{facts.name} is older than sm_{OLDEST_CAPABILITY}", False
+    return facts
+
+
+def kernel_device(backend: str, x: Tensor, params: Sequence[Tensor]) -> Device | str:
+    """The facts of the device that would run this call's kernels, or why torch ops must."""
+    check_backend(backend, "FUSEDLINEAR_BACKEND")
+    if backend == "torch":
+        return "the torch backend is chosen"
+    if not x.is_cuda and (backend == "auto" or not x.is_cpu):
+        return refuse(backend, f"x is on {x.device.type}")
+    if dtype_name(x.dtype) not in BYTES:
+        return refuse(backend, f"x has dtype {x.dtype}")
+    if any(tensor.is_neg() for tensor in (x, *params)):
+        return refuse(backend, "a tensor is a negated view")
+    facts = _facts(x.device)
+    if not isinstance(facts, Device):
+        reason, mendable = facts
+        refuse(backend, reason if x.is_cuda else f"{reason}; CPU tensors need TRITON_INTERPRET=1")
+        if mendable:
+            warn_once(f"{reason}; running on torch ops")
+        return reason
+    if any(tensor.numel() == 0 for tensor in (x, *params)):
+        return "a tensor is empty, so there is nothing to launch"
+    return facts

@@ -1,0 +1,1 @@
+"""Allocates for and launches the kernels. Only this package imports Triton."""

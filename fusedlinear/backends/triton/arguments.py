@@ -1,0 +1,40 @@
+"""From the planner's description of a problem to the kernels' arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from fusedlinear.activations import IDENTITY, Activation
+from fusedlinear.planning.problem import Layout
+from fusedlinear_kernels import activations, epilogue
+
+# Up to here a layer's width is compiled in, so that a width like 24 still gets wide stores.
+# Wider layers share their kernels, and the self-check can use a narrow stand-in.
+FIXED_WIDTH = 256
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    return getattr(torch, name)
+
+
+def accumulator_dtype(name: str) -> torch.dtype:
+    return torch.promote_types(torch_dtype(name), torch.float32)
+
+
+def width_argument(width: int) -> Any:
+    return tl.constexpr(width) if width <= FIXED_WIDTH else width
+
+
+def strides_argument(layout: Layout, width: int) -> tuple[Any, ...]:
+    """Dense strides are compiled in. Others may follow the batch size, so they are passed at run time."""
+    return (tl.constexpr(width), 1) if layout.strides == (width, 1) else layout.strides
+
+
+def device_activation(activation: Activation) -> epilogue.Activation:
+    """The device functions of an activation's elementwise part."""
+    name = activation.name if activation.kind.elementwise else IDENTITY.name
+    functions = getattr(activations, name), getattr(activations, f"{name}_backward")
+    return epilogue.Activation(*functions, activation.scalars, activation.kind.saves or "")

@@ -1,0 +1,123 @@
+"""Every use of Triton's internals: device facts, and launches of a kept compiled kernel."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+from triton.runtime import driver
+
+from fusedlinear.planning.problem import H100, Device
+from fusedlinear_kernels.portable import INTERPRETED
+
+REGISTERS = 65536  # of a multiprocessor
+RESERVED_SHARED_BYTES = 1024  # that the system takes for each program
+MOST_WARPS = 48  # that every supported multiprocessor can hold
+TENSOR_MEMORY_COLUMNS = 512
+
+VERSION: str = triton.__version__
+
+# Triton publishes a kernel's launcher before its handle, so a second thread must wait for the first.
+_COMPILING = threading.RLock()
+
+
+class KernelError(RuntimeError):
+    """A kernel could not be compiled or loaded, or gave a wrong result."""
+
+
+@functools.cache
+def device_facts(device: torch.device) -> Device:
+    """The facts of the GPU that would run kernels on `device`'s tensors. Raises if there is none."""
+    if INTERPRETED:
+        return H100._replace(name="interpreter")
+    with on_device(device):
+        target = driver.active.get_current_target()
+        if target.backend != "cuda":
+            raise KernelError(f"Triton targets {target.backend}, and the kernels need an NVIDIA GPU")
+        if driver.active.get_active_torch_device().type != device.type:
+            raise KernelError(f"x is on {device}, and Triton runs on CUDA tensors")
+        properties = driver.active.utils.get_device_properties(driver.active.get_current_device())
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"sm_{target.arch}"
+    return Device(name, target.arch, properties["multiprocessor_count"], properties["max_shared_mem"])
+
+
+def on_device(device: torch.device) -> torch.cuda.device:
+    """Triton compiles for and launches on the current device. The index -1 changes nothing."""
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+class Kernel:
+    """One compiled variant of a kernel.
+
+    It compiles for the first arguments that it meets. Later ones must specialise alike (dtypes, alignment,
+    integers that are 1 or multiples of 16), which the key of the route that owns it makes sure of.
+    """
+
+    def __init__(self, function: Any, device: Device, warps: int, stages: int = 1) -> None:
+        self._function, self._device = function, device
+        self._options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+        self._compiled: Any = None
+        # Once compiled, addresses serve in place of tensors, which spares the driver a look-up for each.
+        self.pointer: Callable[[Tensor], Tensor | int] = _same
+        self.launch: Callable[[int, int, tuple[Any, ...]], None] = self._first_launch
+        self._wave = device.multiprocessors if INTERPRETED else 0
+
+    def wave(self, arguments: tuple[Any, ...]) -> int:
+        """How many programs the device runs at once."""
+        if not self._wave:
+            self._compile(arguments)
+        return self._wave
+
+    def _first_launch(self, grid_x: int, grid_y: int, arguments: tuple[Any, ...]) -> None:
+        if INTERPRETED:
+            # The interpreter keeps its state in globals, and computes both sides of a `where` in NumPy.
+            with _COMPILING, np.errstate(all="ignore"):
+                self._function[grid_x, grid_y](*arguments, **self._options)
+        else:
+            self._compile(arguments)
+            self.launch(grid_x, grid_y, arguments)
+
+    def _compile(self, arguments: tuple[Any, ...]) -> None:
+        with _COMPILING:
+            if self._compiled is not None:  # another thread was quicker, and `arguments` may hold addresses
+                return
+            try:
+                compiled = self._function.warmup(*arguments, grid=(1,), **self._options)
+                run = compiled.run  # loads it onto the device
+            except Exception as error:
+                raise KernelError(f"Triton could not build {self._function.__name__}: {error}") from error
+            self._keep(compiled, run)
+
+    def _keep(self, compiled: Any, run: Callable[..., None]) -> None:
+        handle, metadata = compiled.function, compiled.packed_metadata
+        stream, index = driver.active.get_current_stream, driver.active.get_current_device()
+
+        def launch(grid_x: int, grid_y: int, arguments: tuple[Any, ...]) -> None:
+            run(grid_x, grid_y, 1, stream(index), handle, metadata, None, None, None, *arguments)
+
+        self._wave = self._device.multiprocessors * _occupancy(compiled, self._device)
+        self.launch = launch
+        self._compiled = compiled  # unloads when it is collected
+        self.pointer = Tensor.data_ptr
+
+
+def _occupancy(compiled: Any, device: Device) -> int:
+    metadata = compiled.metadata
+    registers = triton.cdiv(max(compiled.n_regs, 1), 8) * 8 * 32 * metadata.num_warps
+    limits = (
+        REGISTERS // registers,
+        (device.shared_bytes + RESERVED_SHARED_BYTES) // (metadata.shared + RESERVED_SHARED_BYTES),
+        MOST_WARPS // metadata.num_warps,
+        TENSOR_MEMORY_COLUMNS // (getattr(metadata, "tmem_size", None) or 1),
+    )
+    return max(1, min(limits))

@@ -1,0 +1,209 @@
+"""Kernel runners as routes: on the right device, checked before their first use, retired if they fail."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlinear.activations import TABLE, Activation
+from fusedlinear.backends import torch_ops
+from fusedlinear.backends.routes import Route
+from fusedlinear.backends.triton import self_check
+from fusedlinear.backends.triton.arguments import torch_dtype
+from fusedlinear.backends.triton.chain import ChainBackwardRunner, chain_runner
+from fusedlinear.backends.triton.derivative import DerivativeRunner
+from fusedlinear.backends.triton.driver import VERSION, KernelError, on_device
+from fusedlinear.backends.triton.layer import LayerRunner
+from fusedlinear.planning.plans import BackwardPlan, ChainStep, LayerStep, describe
+from fusedlinear.planning.problem import Device, Layout, Problem
+from fusedlinear.settings import warn_once
+
+# What each check found: None, or how the variant was wrong.
+verdicts: dict[Hashable, str | None] = {}
+
+KINKED = tuple(name for name, kind in TABLE.items() if kind.kinked)
+
+
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _guarded(
+    runner: Callable[..., Any],
+    fallback: Callable[..., Any] | None,
+    check: partial[str | None],
+    text: str,
+    facts: Device,
+    device: torch.device,
+) -> Route:
+    """`check`'s arguments name the variant. With no `fallback`, a failure is an error."""
+    description = ("triton", text)
+    key = (check.func, check.args)
+
+    def on_its_device(*arguments: Any) -> Any:
+        if torch.cuda.current_device() == device.index:
+            return runner(*arguments)
+        with on_device(device):
+            return runner(*arguments)
+
+    def first(*arguments: Any) -> Any:
+        nonlocal serve, description
+        try:
+            with on_device(device):
+                if os.environ.get("FUSEDLINEAR_SELF_CHECK") != "0":
+                    if key not in verdicts:
+                        if _capturing(device):  # the check would have to wait for the GPU
+                            if fallback is None:
+                                raise KernelError(
+                                    "its first call is inside a CUDA graph capture; call it once before"
+                                )
+                            return fallback(*arguments)
+                        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                            verdicts[key] = check()
+                    if verdicts[key] is not None:
+                        raise KernelError(f"its self-check found {verdicts[key]}")
+                result = runner(*arguments)
+        except KernelError as error:
+            where = f"on {facts.name} with Triton {VERSION} and torch {torch.__version__}"
+            message = f"the kernel ({text}) cannot be used {where}: {error}"
+            if fallback is None:
+                raise KernelError(message) from error
+            warn_once(f"{message}. Torch ops take its place.", topic=str(key))
+            serve, description = fallback, ("torch", f"retired {text}: {error}")
+        else:
+            serve = on_its_device if device.type == "cuda" and torch.cuda.device_count() > 1 else runner
+            return result
+        return fallback(*arguments)
+
+    serve: Callable[..., Any] = first
+    return Route(lambda *arguments: serve(*arguments), lambda: description)
+
+
+def _stand_in(facts: Device) -> Device:
+    """With one multiprocessor, persistent programs walk over several tiles of even a small input."""
+    return facts._replace(multiprocessors=1)
+
+
+def _check_rows(tile_rows: int) -> int:
+    """More tiles than one multiprocessor holds at once, and a ragged last one."""
+    return 13 * tile_rows + 3
+
+
+def _forward_runner(
+    problem: Problem, step: LayerStep | ChainStep, facts: Device
+) -> Callable[..., Sequence[Tensor]]:
+    return (
+        LayerRunner(problem, step, facts)
+        if isinstance(step, LayerStep)
+        else chain_runner(problem, step, facts)
+    )
+
+
+def _check_forward(
+    problem: Problem, step: LayerStep | ChainStep, facts: Device, device: torch.device
+) -> str | None:
+    x, params = self_check.Inputs(device).call(problem)
+    self_check.avoid_kinks(problem, x, params, ["step"])
+
+    def twin(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
+        if problem.keep_sums:
+            return torch_ops.forward_keeping_sums(problem.spec, x, params)
+        return (torch_ops.forward(problem.spec, x, params),)
+
+    runner, coarse = _forward_runner(problem, step, _stand_in(facts)), self_check.coarse_dtype(problem)
+    return self_check.mismatch(runner, twin, (x, params), torch_dtype(problem.dtype), coarse)
+
+
+def forward_route(
+    problem: Problem,
+    step: LayerStep | ChainStep,
+    facts: Device,
+    device: torch.device,
+    fallback: Callable[..., Sequence[Tensor]] | None,
+) -> Route:
+    if isinstance(step, LayerStep):
+        small = self_check.small_problem(problem, (2 * step.m + 3 if step.m > 1 else 3), narrow=True)
+    else:
+        small = self_check.small_problem(problem, _check_rows(step.rows), narrow=False)
+    check = partial(_check_forward, small, step, facts, device)
+    return _guarded(
+        _forward_runner(problem, step, facts), fallback, check, describe(problem, (step,)), facts, device
+    )
+
+
+def _check_derivative(
+    activation: Activation,
+    n: int,
+    grad: Layout,
+    wanted: tuple[bool, ...],
+    facts: Device,
+    device: torch.device,
+) -> str | None:
+    inputs, rows, dtype = self_check.Inputs(device), _check_rows(32), torch_dtype(grad.dtype)
+    saved = [inputs.tensor(Layout(grad.dtype, (n, 1)), rows, n) for _ in range(len(wanted) // 2)]
+    runner = DerivativeRunner(activation, n, grad, wanted, _stand_in(facts))
+    twin = partial(torch_ops.layer_derivative, activation, wanted)
+    return self_check.mismatch(runner, twin, (inputs.tensor(grad, rows, n), saved), dtype, dtype)
+
+
+def derivative_route(
+    activation: Activation,
+    n: int,
+    grad: Layout,
+    wanted: tuple[bool, ...],
+    facts: Device,
+    device: torch.device,
+    strict: bool,
+) -> Route:
+    narrow = self_check.small_width(n)
+    small = self_check.small_layout(grad, (_check_rows(32), narrow), n)
+    check = partial(_check_derivative, activation, narrow, small, wanted, facts, device)
+    fallback = None if strict else partial(torch_ops.layer_derivative, activation, wanted)
+    runner = DerivativeRunner(activation, n, grad, wanted, facts)
+    return _guarded(runner, fallback, check, f"{activation} derivative", facts, device)
+
+
+def _check_chain_backward(
+    problem: Problem,
+    plan: BackwardPlan,
+    grad: Layout,
+    wanted: tuple[bool, ...],
+    facts: Device,
+    device: torch.device,
+) -> str | None:
+    inputs = self_check.Inputs(device)
+    x, params = inputs.call(problem)
+    self_check.avoid_kinks(problem, x, params, KINKED)
+    arguments = (inputs.tensor(grad, problem.rows, problem.layers[-1].outputs), x, params)
+    runner = ChainBackwardRunner(problem, plan, _stand_in(facts), grad, wanted)
+    twin = partial(torch_ops.chain_gradients, problem.spec, wanted)
+    return self_check.mismatch(
+        runner, twin, arguments, torch_dtype(problem.dtype), self_check.coarse_dtype(problem)
+    )
+
+
+def chain_backward_route(
+    problem: Problem,
+    plan: BackwardPlan,
+    grad: Layout,
+    wanted: tuple[bool, ...],
+    facts: Device,
+    device: torch.device,
+    strict: bool,
+) -> Route:
+    rows, n = _check_rows(plan.step.rows), problem.layers[-1].outputs
+    small = (
+        self_check.small_problem(problem, rows, narrow=False),
+        plan,
+        self_check.small_layout(grad, (rows, n), n),
+    )
+    check = partial(_check_chain_backward, *small, wanted, facts, device)
+    fallback = None if strict else partial(torch_ops.chain_gradients, problem.spec, wanted)
+    return _guarded(
+        ChainBackwardRunner(problem, plan, facts, grad, wanted), fallback, check, str(plan), facts, device
+    )

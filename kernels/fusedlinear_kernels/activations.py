@@ -1,0 +1,202 @@
+"""Each elementwise activation beside its derivative, in float32 or float64.
+
+`name(z, SCALARS, GRADE)` gives the activation. `name_backward(grad, saved, SCALARS)` gives the gradient of
+the sum, where `saved` is the output or the sum, as the table in fusedlinear.activations says.
+"""
+
+import triton
+import triton.language as tl
+
+from fusedlinear_kernels.portable import expm1, hardware_sin, hardware_tanh, log1p
+from fusedlinear_kernels.portable import tanh as precise_tanh
+
+# How finely the result will be stored. A coarser grade allows a cheaper formula.
+FULL = tl.constexpr(0)  # float32 or float64
+HALF = tl.constexpr(1)  # a 16-bit type
+HIDDEN_BFLOAT16 = tl.constexpr(2)  # bfloat16, and read only by the next layer
+
+
+@triton.jit
+def identity(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    return z
+
+
+@triton.jit
+def identity_backward(grad, saved, SCALARS: tl.constexpr):
+    return grad
+
+
+@triton.jit
+def relu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    return tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def relu_backward(grad, y, SCALARS: tl.constexpr):
+    return tl.where(y <= 0, 0.0, grad)
+
+
+@triton.jit
+def _logistic(z):
+    return 1 / (1 + tl.exp(-z))
+
+
+@triton.jit
+def sigmoid(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    if GRADE == HIDDEN_BFLOAT16:
+        # The special-function unit is a narrow layer's bottleneck, so divide by two Newton steps (6e-6).
+        # 0.5 tanh(z / 2) + 0.5 would be cheaper still, but loses every digit of a small result.
+        d = 1 + tl.exp2(tl.minimum(z * -1.4426950408889634, 125.0, propagate_nan=tl.PropagateNan.ALL))
+        y = (0x7EF311C7 - d.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+        y *= 2 - d * y
+        y *= 2 - d * y
+    else:
+        y = _logistic(z)
+    return y
+
+
+@triton.jit
+def sigmoid_backward(grad, y, SCALARS: tl.constexpr):
+    return grad * (1 - y) * y
+
+
+@triton.jit
+def tanh(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    if GRADE == HIDDEN_BFLOAT16:
+        y = hardware_tanh(z)
+    else:
+        y = precise_tanh(z)
+    return y
+
+
+@triton.jit
+def tanh_backward(grad, y, SCALARS: tl.constexpr):
+    return grad * (1 - y * y)
+
+
+@triton.jit
+def _normal_cdf(z):
+    return 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+
+
+@triton.jit
+def gelu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    if GRADE == FULL:
+        cdf = _normal_cdf(z)
+    else:
+        # A minimax fit to log2 of the normal tail: relative error 3e-5 out to 4, and 1.4e-4 out to 6.
+        t = tl.minimum(tl.abs(z), 8.0)
+        fit = (2.5832006636e-05 * t - 6.5904661853e-04) * t + 7.4964450275e-03
+        fit = ((fit * t - 5.2051452999e-02) * t - 4.6013615584e-01) * t - 1.1507474349
+        tail = tl.exp2(fit * t - 1)
+        cdf = tl.where(z < 0, tl.where(z < -8, 0.0, tail), 1 - tail)
+    return z * cdf
+
+
+@triton.jit
+def gelu_backward(grad, z, SCALARS: tl.constexpr):
+    return grad * (_normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
+
+
+@triton.jit
+def _gelu_tanh_gate(z):
+    # (1 + tanh(u)) / 2 is the logistic function of 2u.
+    return _logistic(1.5957691216057308 * z * (1 + 0.044715 * z * z))
+
+
+@triton.jit
+def gelu_tanh(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    return z * _gelu_tanh_gate(z)
+
+
+@triton.jit
+def gelu_tanh_backward(grad, z, SCALARS: tl.constexpr):
+    gate = _gelu_tanh_gate(z)
+    return grad * (gate + z * gate * (1 - gate) * 1.5957691216057308 * (1 + 0.134145 * z * z))
+
+
+@triton.jit
+def silu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    return z * _logistic(z)
+
+
+@triton.jit
+def silu_backward(grad, z, SCALARS: tl.constexpr):
+    gate = _logistic(z)
+    return grad * gate * (1 + z * (1 - gate))
+
+
+@triton.jit
+def leaky_relu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    return tl.where(z > 0, z, z * SCALARS[0])
+
+
+@triton.jit
+def leaky_relu_backward(grad, z, SCALARS: tl.constexpr):
+    return tl.where(z > 0, grad, grad * SCALARS[0])
+
+
+@triton.jit
+def elu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    return tl.where(z > 0, z, expm1(z) * SCALARS[0])
+
+
+@triton.jit
+def elu_backward(grad, z, SCALARS: tl.constexpr):
+    return tl.where(z <= 0, grad * tl.exp(z) * SCALARS[0], grad)
+
+
+@triton.jit
+def softplus(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    scaled = z * SCALARS[0]
+    return tl.where(scaled > SCALARS[1], z, log1p(tl.exp(scaled)) / SCALARS[0])
+
+
+@triton.jit
+def softplus_backward(grad, z, SCALARS: tl.constexpr):
+    scaled = z * SCALARS[0]
+    return tl.where(scaled > SCALARS[1], grad, grad * _logistic(scaled))
+
+
+@triton.jit
+def _sine(angle, SHIFT: tl.constexpr):
+    """sin(angle + SHIFT pi). libdevice inlines a long slow path at every element of a tile."""
+    if angle.dtype == tl.float64:
+        y = tl.sin(angle) if SHIFT == 0 else tl.cos(angle)
+    else:
+        # Adding 1.5 x 2^23 rounds to a whole number of half turns, whose parity is the lowest bit.
+        rounded = angle * 0.3183098861837907 + SHIFT + 12582912.0
+        whole = rounded - 12582912.0 - SHIFT
+        # Pi in three parts, so that the subtraction loses nothing.
+        r = ((angle - whole * 3.140625) - whole * 9.67502593994140625e-4) - whole * 1.509957990978376e-7
+        # Only an angle whose own rounding spans a good part of a turn can land outside the fit.
+        r = tl.clamp(r, -1.59, 1.59, propagate_nan=tl.PropagateNan.ALL)
+        r = tl.where(rounded.to(tl.int32, bitcast=True) & 1 == 0, r, -r)
+        s = r * r
+        y = r + r * s * (((2.6019453207e-6 * s - 1.9807941968e-4) * s + 8.3330447689e-3) * s - 0.1666665877)
+    return y
+
+
+@triton.jit
+def sin(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    angle = z * SCALARS[0]
+    if GRADE == FULL:
+        y = _sine(angle, 0)
+    else:  # the instruction's error is absolute, so a small angle stands for its own sine
+        y = tl.where(tl.abs(angle) < 0.015625, angle, hardware_sin(angle))
+    return y
+
+
+@triton.jit
+def sin_backward(grad, z, SCALARS: tl.constexpr):
+    return grad * _sine(z * SCALARS[0], 0.5) * SCALARS[0]
+
+
+@triton.jit
+def step(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+    return tl.where(z >= 0, 1.0, tl.where(z < 0, 0.0, z))
+
+
+@triton.jit
+def step_backward(grad, saved, SCALARS: tl.constexpr):
+    return tl.zeros_like(grad)

@@ -1,0 +1,177 @@
+"""One layer, plain or gated: a tiled form for any operands, and a persistent TMA form for aligned ones.
+
+`weights` and `biases` hold one entry, or a gated layer's two. `outputs` is the result, then any sums that
+the backward pass wants kept. If STAGED, x and the weights are already operands (see stage.py).
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fusedlinear_kernels.epilogue import finish
+from fusedlinear_kernels.portable import cast
+from fusedlinear_kernels.tiles import load, multiply_add, pieces, span, store, total, transposed, zeros
+
+GROUP = tl.constexpr(8)  # row tiles that sweep the columns together, so that they share weights in L2
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    arithmetic: str
+    whole_n: bool  # n divides the layer's width
+
+
+@triton.jit
+def _locate(index, rows, n, TILE: tl.constexpr):
+    row_tiles = tl.cdiv(rows, TILE.m).to(tl.int32)
+    group_tiles = tl.cast(tl.cdiv(n, TILE.n), tl.int32) * GROUP
+    first = index // group_tiles * GROUP
+    height = tl.minimum(row_tiles - first, GROUP)
+    within = index % group_tiles
+    return first + within % height, within // height
+
+
+@triton.jit
+def _accumulators(COUNT: tl.constexpr, TILE: tl.constexpr, DTYPE: tl.constexpr):
+    running = ()
+    for _ in tl.static_range(COUNT):
+        running += (zeros(TILE.m, TILE.n, TILE.k, DTYPE, TILE.arithmetic),)
+    return running
+
+
+@triton.jit
+def _load_operand(matrix, strides, outer, step, K: tl.constexpr, TILE: tl.constexpr, STAGED: tl.constexpr):
+    """The `step`th (outer, TILE.k) block of x or of a weight."""
+    inner = span(step, TILE.k, K, K % TILE.k == 0)
+    if STAGED:
+        operand = ()
+        for piece in tl.static_range(3 if TILE.arithmetic == "split" else 1):
+            operand += (load(matrix + piece * K, outer, inner, strides[0], 1),)
+    else:
+        operand = pieces(load(matrix, outer, inner, strides[0], strides[1]), TILE.arithmetic)
+    return operand
+
+
+@triton.jit
+def _finish_and_store(products, biases, bias_strides, outputs, down, across, n, ACTIVATION: tl.constexpr):
+    results = finish(products, biases, bias_strides, across, ACTIVATION, outputs[0].dtype.element_ty)
+    for index in tl.static_range(len(outputs)):
+        store(outputs[index], results[index], down, across, n)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def tiled_layer(
+    x, weights, biases, outputs, rows: tl.int64, n, x_strides, weight_strides, bias_strides,
+    K: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr, STAGED: tl.constexpr, PARTIAL: tl.constexpr,
+):  # fmt: skip
+    """One tile a program. If PARTIAL, the grid's second axis shares out K, and `outputs` takes the
+    unfinished products, each as (splits, rows, n), for `finish_partials`."""
+    row_tile, column_tile = _locate(tl.program_id(0), rows, n, TILE)
+    down, across = span(row_tile, TILE.m, rows, False), span(column_tile, TILE.n, n, TILE.whole_n)
+
+    first, stride = (tl.program_id(1), tl.num_programs(1)) if PARTIAL else (0, 1)
+    running = _accumulators(len(weights), TILE, outputs[0].dtype.element_ty)
+    for step in range(first, (K + TILE.k - 1) // TILE.k, stride):
+        a = _load_operand(x, x_strides, down, step, K, TILE, STAGED)
+        updated = ()
+        for branch in tl.static_range(len(weights)):
+            b = _load_operand(weights[branch], weight_strides[branch], across, step, K, TILE, STAGED)
+            updated += (multiply_add(a, transposed(b), running[branch], TILE.arithmetic),)
+        running = updated
+
+    products = ()
+    for branch in tl.static_range(len(weights)):
+        products += (total(running[branch], TILE.arithmetic),)
+    if PARTIAL:
+        for branch in tl.static_range(len(weights)):
+            store(outputs[branch] + first.to(tl.int64) * rows * n, products[branch], down, across, n)
+    else:
+        _finish_and_store(products, biases, bias_strides, outputs, down, across, n, ACTIVATION)
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def finish_partials(
+    partials,
+    biases,
+    outputs,
+    rows: tl.int64,
+    splits,
+    n,
+    bias_strides,
+    BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):
+    """Add the partial products in a fixed order, so that every run gives the same bits."""
+    down, across = span(tl.program_id(0), 1, rows, True), span(tl.program_id(1), BLOCK, n, False)
+    products = ()
+    for branch in tl.static_range(len(partials)):
+        product = load(partials[branch], down, across, n, 1)
+        for split in tl.range(1, splits, loop_unroll_factor=4):
+            product += load(partials[branch] + tl.cast(split, tl.int64) * rows * n, down, across, n, 1)
+        products += (product,)
+    _finish_and_store(products, biases, bias_strides, outputs, down, across, n, ACTIVATION)
+
+
+@triton.jit
+def _fetch_operand(matrix, outer, inner, K: tl.constexpr, TILE: tl.constexpr):
+    operand = ()
+    for piece in tl.static_range(3 if TILE.arithmetic == "split" else 1):
+        operand += (matrix.load([outer, inner + piece * K]),)
+    return operand
+
+
+@triton.jit
+def _halves(tiles):
+    left, right = (), ()
+    for index in tl.static_range(len(tiles)):
+        tile = tiles[index]
+        one, other = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+        left, right = left + (one,), right + (other,)
+    return left, right
+
+
+@triton.jit(do_not_specialize=["rows"])
+def persistent_layer(
+    x, y, first_sum, second_sum, weight, up_weight, biases, rows, n, bias_strides,
+    K: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr, IN_BY_OUT: tl.constexpr,
+):  # fmt: skip
+    """Each program walks over tiles, and loads for the next one while it finishes the last.
+
+    Matrices come as TMA descriptors, which clip at the edges and cannot travel in tuples.
+    IN_BY_OUT says that the weights are stored transposed.
+    """
+    weights = (weight,) if up_weight is None else (weight, up_weight)
+    outputs = (
+        (y,) if first_sum is None else (y, first_sum) if second_sum is None else (y, first_sum, second_sum)
+    )
+    tiles = tl.cdiv(rows, TILE.m) * tl.cdiv(n, TILE.n)
+    # The epilogue counts tiles by itself: a value shared with the loads would stall their pipeline.
+    finished = tl.program_id(0) - tl.num_programs(0)
+    for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        row_tile, column_tile = _locate(index, rows, n, TILE)
+        running = _accumulators(len(weights), TILE, y.dtype)
+        for step in range((K + TILE.k - 1) // TILE.k):
+            a = _fetch_operand(x, row_tile * TILE.m, step * TILE.k, K, TILE)
+            updated = ()
+            for branch in tl.static_range(len(weights)):
+                if IN_BY_OUT:
+                    b = (weights[branch].load([step * TILE.k, column_tile * TILE.n]),)
+                else:
+                    b = transposed(
+                        _fetch_operand(weights[branch], column_tile * TILE.n, step * TILE.k, K, TILE)
+                    )
+                updated += (multiply_add(a, b, running[branch], TILE.arithmetic),)
+            running = updated
+
+        # Storing in halves frees the shared memory for another pipeline stage.
+        finished += tl.num_programs(0)
+        row_tile, column_tile = _locate(finished, rows, n, TILE)
+        halves = _halves(running)
+        for half in tl.static_range(2):
+            across = span(2 * column_tile + half, TILE.n // 2, n, TILE.whole_n)
+            results = finish(halves[half], biases, bias_strides, across, ACTIVATION, y.dtype)
+            for at in tl.static_range(len(outputs)):
+                outputs[at].store([row_tile * TILE.m, across[0].to(tl.int32)], cast(results[at], y.dtype))
