@@ -121,3 +121,11 @@ def backend(request):
 def kernels(request):
     """As `backend`, for tests of the kernels alone."""
     yield from _using(request)
+
+
+@pytest.fixture
+def tf32():
+    matmul = torch.backends.cuda.matmul
+    previous, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    yield
+    matmul.fp32_precision = previous

@@ -19,14 +19,6 @@ FLOAT32_STEPS = {
 each_float32_step = pytest.mark.parametrize("step", FLOAT32_STEPS.values(), ids=FLOAT32_STEPS)
 
 
-@pytest.fixture
-def tf32():
-    matmul = torch.backends.cuda.matmul
-    previous, matmul.fp32_precision = matmul.fp32_precision, "tf32"
-    yield
-    matmul.fp32_precision = previous
-
-
 @pytest.mark.parametrize("rows", [1, 20, 200])
 def test_float32_is_not_tf32(backend, rows):
     x, one = torch.full((rows, 1), 2049.0, device=backend.device), torch.ones(1, 1, device=backend.device)
@@ -160,6 +152,8 @@ def _at_sums(sums, activation, dtype, device):
 )
 def test_large_sums_do_not_overflow(backend, sums, activation, dtype):
     size = torch.tensor(sums, dtype=torch.float64, device=backend.device).abs()[:, None]
+    if (activation, dtype) == ("gelu_tanh", torch.float64):
+        size = size**2  # the reference itself cancels here: it multiplies 1 - tanh^2 by a cubic
     for ours, peer, exact in zip(*_at_sums(sums, activation, dtype, backend.device), strict=True):
         assert ours.isfinite().all()
         assert_within(ours, peer, exact, size.clamp(1, 50))

@@ -168,7 +168,7 @@ def test_empty_tensors_forward_and_backward(backend, rows, widths, activation):
 
 @pytest.mark.parametrize("dtype", SIXTEEN_AND_32)
 @pytest.mark.parametrize(
-    "widths", [[5, 300, 7, 9, 3], [8] * 21, [600, 130, 40, 3], [7, 256, 256, 2]], ids=len
+    "widths", [[5, 300, 7, 9, 3], [48] * 21, [600, 130, 40, 3], [7, 256, 256, 2]], ids=len
 )
 def test_no_width_or_depth_is_refused(backend, widths, dtype):
     assert_gradients_accurate(*make(widths, 5, "tanh", dtype, backend.device))

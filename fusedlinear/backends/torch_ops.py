@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -47,7 +48,7 @@ def forward_keeping_sums(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> lis
 
 def matrix(tensor: Tensor) -> Tensor:
     """With its leading dimensions as one. Unlike `reshape(-1, n)` this takes empty tensors."""
-    return tensor.unsqueeze(0) if tensor.dim() == 1 else tensor.flatten(0, -2)
+    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -26,7 +26,7 @@ def span(block, BLOCK: tl.constexpr, size, WHOLE: tl.constexpr):
     if WHOLE:
         inside = tl.full((BLOCK,), 1, tl.int1)
     else:
-        inside = positions < tl.minimum(size - start, BLOCK).to(tl.int32)
+        inside = positions < tl.minimum(-start + size, BLOCK).to(tl.int32)
     return start, positions, inside
 
 

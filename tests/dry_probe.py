@@ -1,0 +1,151 @@
+"""Calls the library on a GPU that runs nothing, and prints what was compiled and launched as JSON.
+
+    python dry_probe.py GPU workloads|launch_path
+
+test_machine_code.py runs it, because Triton's driver and interpreter are chosen once for a process.
+"""
+
+import json
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+import torch
+from dry_gpu import DryGpu
+from support import fused
+from torch import nn
+
+import fusedlinear as fl
+from fusedlinear.activations import resolve
+from fusedlinear.backends import routes
+from fusedlinear.dispatch import record
+from fusedlinear.spec import Spec
+from fusedlinear_bench.cases import Case
+from fusedlinear_bench.suites import suite
+
+OTHER_FORMS = [
+    Case(256, (512, 512), dtype="float16"),
+    Case(2048, (1024, 1024), "softplus", dtype="bfloat16"),
+    Case(2**16, (2, 256), "sin", dtype="float16"),
+    Case(8, (16384, 256), dtype="bfloat16"),
+    Case(1, (4096, 4096)),
+    Case(16, (4096, 4096), "elu"),
+    Case(256, (512, 512), "tanh"),
+    Case(256, (64, 64), "sigmoid", dtype="float64"),
+    Case(4096, (400, 120, 84, 10), output_activation="softmax", dtype="bfloat16"),
+    Case(8192, (768, 3072), "gelu", dtype="bfloat16", mode="train"),
+    Case(8192, (512, 1024), "silu", dtype="bfloat16", mode="train", gated=True),
+]
+CASES = [*suite("chains"), *suite("latency"), *suite("layers"), *suite("gated"), *suite("training"), *OTHER_FORMS]
+CASES = list(dict.fromkeys(CASES))
+
+
+def leaves_a_register_operand_in_flight(ttgir):
+    """Whether a Hopper product whose left operand is in registers is not waited for before the next one."""
+    pending = False
+    for line in ttgir.splitlines():
+        if "warp_group_dot_wait" in line:
+            pending &= "pendings = 0" not in line
+        elif "warp_group_dot " in line:
+            pending |= "isAsync = true" in line and re.search(r": tensor<[^*]*\*", line) is not None
+        elif "scf.yield" in line and pending:
+            return True
+    return False
+
+
+def call(case):
+    """Nothing is computed, so nothing is written, and the tensors take no memory."""
+    dtype, widths = getattr(torch, case.dtype), case.widths
+    shapes = [(widths[1], widths[0])] * 2 if case.gated else zip(widths[1:], widths, strict=False)
+    sizes = [size for shape in shapes for size in (shape, shape[:1])[: 1 + case.bias]]
+    params = [torch.empty(size, dtype=dtype, requires_grad=case.train) for size in sizes]
+    y = fused(case.spec, torch.empty(case.rows, widths[0], dtype=dtype), params)
+    if case.train:  # a wide layer's weight gradient would be a long product on the CPU
+        torch.autograd.grad(y, params, torch.empty_like(y)) if max(widths) <= 256 else _derivative(case, y)
+
+
+def _derivative(case, y):
+    from fusedlinear.backends.backward import layer_derivative
+
+    branches = 1 + case.gated
+    layer_derivative("triton", case.activations[0], (True,) * 2 * branches, y.detach(), [y.detach()] * branches)
+
+
+def workloads(gpu):
+    from fusedlinear.backends.triton.driver import Kernel
+
+    kept, keep, report = [], Kernel._keep, {}
+    Kernel._keep = lambda self, compiled, run: (kept.append(compiled), keep(self, compiled, run))
+    for case in CASES:
+        routes.forget()
+        del kept[:]
+        before = gpu.launches
+        try:
+            with record() as calls:
+                call(case)
+        except RuntimeError as error:
+            report[str(case)] = {"error": str(error)}
+            continue
+        kernels = [
+            asdict(gpu.inspect(each.name, each.kernel, each.metadata.shared))
+            | {"hazard": leaves_a_register_operand_in_flight(each.asm["ttgir"])}
+            for each in kept
+        ]
+        report[str(case)] = {"plan": calls[0].plan, "launches": gpu.launches - before, "kernels": kernels}
+    return report
+
+
+def launch_path(gpu):
+    from fusedlinear.backends.triton import self_check, steps
+
+    def cost(work):
+        """(compiles, launches)"""
+        before = len(gpu.loaded), gpu.launches
+        work()
+        return len(gpu.loaded) - before[0], gpu.launches - before[1]
+
+    half = {"dtype": torch.float16}
+    report, layer = {}, fl.FusedLinear(256, 1024, activation="relu", **half).requires_grad_(False)
+    x = torch.empty(5000 * 256 + 1, **half)
+    report["batch sizes"] = cost(lambda: [layer(x[: rows * 256].view(rows, 256)) for rows in range(1, 5001)])
+    report["misaligned"] = cost(lambda: layer(x[1 : 1 + 4096 * 256].view(4096, 256)))
+    columns = [torch.empty(256, rows, **half).T for rows in range(65, 128)]
+    report["transposed batches"] = cost(lambda: [layer(each) for each in columns])
+
+    model, few = fl.FusedMLP([17, 64, 64, 6], "tanh").requires_grad_(False), torch.empty(1, 17)
+
+    def in_thread(_):
+        with fl.backend("triton"):
+            model(few)
+
+    with ThreadPoolExecutor(2) as pool:
+        report["threads"] = cost(lambda: list(pool.map(in_thread, range(2))))
+
+    # A warm call must not come back to Triton's own dispatch, nor allocate more than its output.
+    with torch.profiler.profile() as profile:
+        report["warm"] = cost(lambda: model(few))
+    report["warm operators"] = [event.name for event in profile.events() if event.cpu_parent is None]
+
+    # Each stand-in of the self-check must compile to the very kernel that the real call uses.
+    self_check.mismatch = lambda runner, twin, inputs, *_: runner(*inputs) and None
+    spec, weight = Spec((resolve(nn.ELU()),), (False,)), torch.empty(1000, 520, **half)
+    checked = {
+        "tma": (torch.empty(4096, 520, **half), weight),
+        "in by out": (torch.empty(4096, 1040, **half)[:, :520], weight.T.contiguous().T),
+        "odd": (torch.empty(520, 777, **half).T, weight[1:]),
+        "split": (torch.empty(4096, 520), weight.float()),
+    }
+    for name, (x, weight) in checked.items():
+        steps.os.environ["FUSEDLINEAR_SELF_CHECK"] = "0"
+        fused(spec, x, [weight])
+        routes.forget()
+        steps.os.environ["FUSEDLINEAR_SELF_CHECK"] = "1"
+        report[f"checked {name}"] = cost(lambda x=x, weight=weight: fused(spec, x, [weight]))
+    return report
+
+
+if __name__ == "__main__":
+    dry = DryGpu(sys.argv[1])
+    with fl.backend("triton"):
+        print(json.dumps({"workloads": workloads, "launch_path": launch_path}[sys.argv[2]](dry)))

@@ -1,0 +1,90 @@
+"""What only a GPU can show: graphs, streams, threads, a second device, and memory."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import assert_accurate, assert_gradients_accurate, fused, make, plain
+
+import fusedlinear as fl
+
+pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
+CALLS = pytest.mark.parametrize(
+    ("widths", "rows", "dtype"),
+    [
+        ([17, 64, 64, 6], 64, torch.float32),
+        ([768, 1024], 4096, torch.bfloat16),
+        ([512, 512], 2048, torch.float32),
+    ],
+    ids=["chain", "tma", "split"],
+)
+
+
+@CALLS
+@pytest.mark.parametrize("warm", [True, False])
+def test_a_call_is_captured_in_a_graph(widths, rows, dtype, warm, monkeypatch):
+    spec, x, params = make(widths, rows, "tanh", dtype, "cuda")
+    plain(spec, x, params)  # cuBLAS makes its handle
+    if warm:
+        fused(spec, x, params)
+    else:
+        monkeypatch.setenv("FUSEDLINEAR_SELF_CHECK", "1")
+        monkeypatch.setattr("fusedlinear.backends.triton.steps.verdicts", {})
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fused(spec, x, params)
+    x.normal_()
+    graph.replay()
+    assert_accurate(spec, x, params, y)
+
+
+@CALLS
+def test_a_side_stream_is_followed(kernels, widths, rows, dtype):
+    spec, x, params = make(widths, rows, "tanh", dtype, "cuda")
+    fused(spec, x, params)
+    busy = torch.randn(4096, 4096, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        busy @ busy @ busy
+        y = fused(spec, x.normal_(), params)
+    torch.cuda.synchronize()
+    assert_accurate(spec, x, params, y)
+
+
+@CALLS
+def test_threads_on_a_cold_cache(kernels, widths, rows, dtype):
+    call = make(widths, rows, "tanh", dtype, "cuda")
+
+    def work(_):
+        with fl.backend("triton"):
+            return fused(*call)
+
+    with ThreadPoolExecutor(4) as pool:
+        for y in pool.map(work, range(8)):
+            assert_accurate(*call, y)
+
+
+@CALLS
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_a_gpu_that_is_not_current(kernels, widths, rows, dtype):
+    for _ in range(2):
+        assert_gradients_accurate(*make(widths, rows, "tanh", dtype, "cuda:1"))
+    assert torch.cuda.current_device() == 0
+
+
+def _peak(work):
+    work()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize("widths", [[32, 64, 64, 64, 16], [64, 128, 128, 128, 16]], ids=str)
+def test_a_chain_needs_only_its_output_and_trains_in_no_more_than_eagers_memory(kernels, widths):
+    spec, x, params = make(widths, 2**18, dtype=torch.bfloat16, device="cuda")
+    assert _peak(lambda: fused(spec, x, params)) == 2**18 * widths[-1] * 2
+    params = [param.requires_grad_() for param in params]
+    ours, eager = (
+        _peak(lambda f=f: torch.autograd.grad(f(spec, x, params).sum(), params)) for f in (fused, plain)
+    )
+    assert ours <= eager

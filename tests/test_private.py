@@ -1,0 +1,63 @@
+"""What the library relies on in torch's private API."""
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from fusedlinear import private
+
+
+def test_transforms_and_modes_are_seen():
+    seen = []
+
+    def look(x=None):
+        seen.append((private.transformed(), private.intercepted()))
+        return x
+
+    look()
+    torch.func.vmap(look)(torch.ones(2))
+    with forward_ad.dual_level():
+        look()
+    with FlopCounterMode(display=False):
+        look()
+    assert seen == [(False, False), (True, True), (True, True), (False, True)]
+
+
+def test_fake_tensors_are_tracing_types():
+    with FakeTensorMode():
+        assert type(torch.ones(1)) in private.TRACING_TYPES
+
+
+def test_autocast_and_the_matmul_precision_are_seen(tf32):
+    assert not private.any_autocast()
+    with torch.autocast("cpu"):
+        assert private.any_autocast()
+    assert private.cuda_matmul_precision() == "tf32"
+
+
+def test_gradients_without_memory_are_seen():
+    seen, x = [], torch.ones(2, requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda grad: seen.append(private.has_memory(grad)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [False] and private.has_memory(x) and not private.has_memory(torch._efficientzerotensor(2))
+
+
+def test_addmm_activation_is_a_relu_layer():
+    x, layer = torch.randn(3, 4), nn.Linear(4, 5).requires_grad_(False)
+    torch.testing.assert_close(private.addmm_activation(layer.bias, x, layer.weight, False), layer(x).relu())
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_every_kind_of_hook_is_seen(kind):
+    model = nn.Sequential(nn.Linear(1, 1, bias=False))
+    assert (
+        private.linear_parameters(model) == ([model[0].weight], (False,)) and not private.has_global_hooks()
+    )
+    with getattr(model[0], f"register_{kind}_hook")(print):
+        assert not private.is_untouched(model[0]) and private.linear_parameters(model) is None
+    with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+        assert private.has_global_hooks()
