@@ -20,7 +20,8 @@ def magnitude(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     In float64 torch is the reference, and its error cannot stand for that of the earlier layers. There their
     sums are carried along too.
     """
-    carries, x, sizes = x.dtype == torch.float64 and not spec.gated, x.detach().double(), []
+    carries, x = x.dtype == torch.float64 and not spec.gated, x.detach().double()
+    sizes: list[Tensor] = []
     for pair, activation in zip(spec.pairs(params), spec.activations, strict=True):
         weight, *bias = [p.detach().double() for p in pair if p is not None]
         terms = x.abs() + sizes[-1] if carries and sizes else x.abs()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fusedlinear.activations import IDENTITY, Activation
+from fusedlinear.activations import IDENTITY
 from fusedlinear.backends import torch_ops
 from fusedlinear.backends.forward import choose_forward
 from fusedlinear.backends.problems import dtype_name
@@ -52,34 +52,36 @@ def _needs_gradients(x: Tensor, params: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and (x.requires_grad or any(param.requires_grad for param in params))
 
 
-def peel(spec: Spec, x: Tensor, training: bool) -> tuple[Spec, Activation]:
-    """The spec without an output activation that torch must apply, and that activation.
+def peel(spec: Spec, x: Tensor, training: bool) -> tuple[Spec, Callable[[Tensor], Tensor] | None]:
+    """The spec that the backends serve, and what torch must then do to its result, if anything.
 
     The kernels do not differentiate softmax, and CUDA's autocast gives some activations float32 results.
     """
-    last = spec.activations[-1]
-    promoted = last.kind.autocasts_to_float32 and x.is_cuda and torch.is_autocast_enabled("cuda")
-    if promoted or (training and not last.kind.elementwise):
-        return Spec((*spec.activations[:-1], IDENTITY), spec.biased), last
-    return spec, IDENTITY
+    last = spec.activations[spec.depth - 1]
+    autocast = x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
+    if (last.kind.autocasts_to_float32 and autocast) or (training and not last.kind.elementwise):
+        if spec.gated:
+            return spec, Tensor.float
+        return Spec((*spec.activations[:-1], IDENTITY), spec.biased), last.apply
+    return spec, None
 
 
 def _choose(
     backend: str, spec: Spec, training: bool, may_keep_x: bool, x: Tensor, params: Sequence[Tensor]
 ) -> Route:
     check_call(spec, x, params)
-    spec, last = peel(spec, x, training)
+    spec, finish = peel(spec, x, training)
     if training:
         route = choose_training(backend, spec, may_keep_x, x, params)
     else:
         route = choose_forward(backend, spec, False, x, params)
-    if last == IDENTITY:
+    if finish is None:
         return route
-    return route._replace(run=lambda x, params: (last.apply(route.run(x, params)[0]),))
+    return route._replace(run=lambda x, params: (finish(route.run(x, params)[0]),))
 
 
 def run(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-    """Serve a call. On the warm path every step costs about a hundredth of a small call, so add none lightly."""
+    """Serve a call. Each step of the warm path costs about a hundredth of a small call."""
     if is_compiling() or intercepted() or type(x) not in PLAIN or not PLAIN.issuperset(map(type, params)):
         return _run_unusual(spec, x, params)
     training = torch.is_grad_enabled() and _needs_gradients(x, params)
@@ -111,8 +113,9 @@ def _run_unusual(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
         reason = "a dispatch mode or a tracer needs to see each operation"
     elif dtype_name(x.dtype) in BYTES and (backend == "triton" or (backend == "auto" and x.is_cuda)):
         training = _needs_gradients(x, params)
-        spec, last = peel(spec, x, training)
-        return last.apply(trace(spec, x, params, training))
+        spec, finish = peel(spec, x, training)
+        y = trace(spec, x, params, training)
+        return y if finish is None else finish(y)
     else:
         reason = f"traced with {x.dtype} on {x.device.type}"
     refuse(backend, reason)

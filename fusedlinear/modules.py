@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fusedlinear.activations import IDENTITY, ActivationLike, resolve
 from fusedlinear.dispatch import run
 from fusedlinear.functional import chain_activations, linear
-from fusedlinear.private import linear_parameters
+from fusedlinear.private import linear_parameters, own_parameters
 from fusedlinear.spec import Spec
 
 
@@ -58,7 +58,7 @@ class FusedLinear(nn.Module):
         nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias, self.activation)
+        return linear(x, *own_parameters(self), self.activation)
 
     def extra_repr(self) -> str:
         return f"{nn.Linear.extra_repr(self)}, activation={self.activation}"  # type: ignore[arg-type]

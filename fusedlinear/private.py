@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -33,6 +33,21 @@ def intercepted() -> bool:
     return _functorch_active() or forward_ad._current_level >= 0 or _dispatch_modes() > 0 or _jit_tracing()
 
 
+def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that its arguments have the type, dtype, device, shape, strides and flags of `tensors`.
+
+    It keeps no tensor alive, and takes a seventh of the time of reading those from Python.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def own_parameters(module: nn.Module) -> tuple[Tensor, Tensor | None]:
+    """`module.weight, module.bias`, by the short way unless pruning or a parametrisation has moved them."""
+    own = module._parameters
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (module.weight, module.bias)  # type: ignore[return-value]
+
+
 def has_memory(tensor: Tensor) -> bool:
     """False for two stand-ins that autograd makes: a batch of gradients, and zeros that take no memory."""
     return not (torch._C._functorch.is_legacy_batchedtensor(tensor) or tensor._is_zerotensor())
@@ -41,6 +56,20 @@ def has_memory(tensor: Tensor) -> bool:
 def addmm_activation(bias: Tensor, x: Tensor, weight: Tensor, gelu: bool) -> Tensor:
     """cuBLASLt's own fused layer: ReLU, or tanh-GELU on CUDA. It has no backward."""
     return torch._addmm_activation(bias, x, weight.t(), use_gelu=gelu)
+
+
+def has_onednn_linear(dtype: torch.dtype) -> bool:
+    """Whether this build, this processor and the user's settings allow `onednn_linear` in `dtype`."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    return dtype == torch.float32 or (
+        dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """oneDNN's fused layer on the CPU, for dense parameters. It has no backward."""
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, activation, [], "")
 
 
 def has_global_hooks() -> bool:

@@ -6,8 +6,10 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+
+import torch
 
 BACKENDS = ("auto", "triton", "torch")
 
@@ -35,7 +37,9 @@ def backend(name: str) -> Iterator[None]:
     check_backend(name, "backend")
     previous, state.backend = state.backend, name
     try:
-        yield
+        # A CUDA backward pass would otherwise recompute checkpoints in a thread with another backend.
+        with nullcontext() if name == "auto" else torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         state.backend = previous
 

@@ -7,22 +7,22 @@ from collections.abc import Callable, Sequence
 import torch
 
 
+def capture(calls: Sequence[Callable[[], object]]) -> tuple[torch.cuda.CUDAGraph, object]:
+    """A graph of `calls` on the current device, and the last one's result. Keep `calls` alive beside it."""
+    stream, graph, result = torch.cuda.Stream(), torch.cuda.CUDAGraph(), None
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for call in calls:  # compiles and workspaces must not fall inside the capture
+            call()
+        with torch.cuda.graph(graph, stream=stream):
+            for call in calls:
+                result = call()
+    return graph, result
+
+
 def graph_seconds(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
-    """Capture `calls` one after another on the current device.
-
-    The function returned replays them and gives the seconds per call.
-    """
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):  # compiles and workspaces must not fall inside the capture
-        for call in calls:
-            call()
-    torch.cuda.current_stream().wait_stream(stream)
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        for call in calls:
-            call()
+    """A function that replays `calls` and gives the seconds per call."""
+    graph = capture(calls)[0]
 
     def replay() -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

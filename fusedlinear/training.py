@@ -58,4 +58,4 @@ def choose_training(backend: str, spec: Spec, may_keep_x: bool, x: Tensor, param
         (_node(backend, problem.section(*part), facts, x.device), spec.section(*part)[1])
         for part in planner.training_cut(problem, facts, may_keep_x)
     ]
-    return taking_any_rows(in_series(nodes), x)
+    return taking_any_rows(in_series(nodes, problem), x)

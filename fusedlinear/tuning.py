@@ -162,8 +162,8 @@ def tune(
 ) -> list[Winner]:
     """Time the candidate plans of each fused call in `model(*inputs, **keywords)`, and keep the winners.
 
-    torch's own route is always a candidate. Winners serve later processes too, and row counts with the same
-    next power of two. The model's parameters, buffers and gradients and torch's random state stay as they were.
+    torch's own route is always a candidate. Winners serve later processes too, and row counts with the
+    same next power of two. Parameters, buffers, gradients and torch's random state stay as they were.
     """
     from rich.console import Console
     from rich.progress import track

@@ -1,4 +1,4 @@
-"""The file in which `tune` keeps its winners: an SQLite database, which survives concurrent and killed writers.
+"""Where `tune` keeps its winners: an SQLite database, which survives concurrent and killed writers.
 
 Format 1 (`PRAGMA user_version`) has one table, `winners(gpu, triton, problem, plan)`. The last two are JSON.
 """

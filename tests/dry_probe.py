@@ -12,17 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import torch
-from dry_gpu import DryGpu
-from support import fused
 from torch import nn
 
 import fusedlinear as fl
+from dry_gpu import DryGpu
 from fusedlinear.activations import resolve
 from fusedlinear.backends import routes
 from fusedlinear.dispatch import record
 from fusedlinear.spec import Spec
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.suites import suite
+from support import fused
 
 OTHER_FORMS = [
     Case(256, (512, 512), dtype="float16"),
@@ -37,7 +37,14 @@ OTHER_FORMS = [
     Case(8192, (768, 3072), "gelu", dtype="bfloat16", mode="train"),
     Case(8192, (512, 1024), "silu", dtype="bfloat16", mode="train", gated=True),
 ]
-CASES = [*suite("chains"), *suite("latency"), *suite("layers"), *suite("gated"), *suite("training"), *OTHER_FORMS]
+CASES = [
+    *suite("chains"),
+    *suite("latency"),
+    *suite("layers"),
+    *suite("gated"),
+    *suite("training"),
+    *OTHER_FORMS,
+]
 CASES = list(dict.fromkeys(CASES))
 
 
@@ -69,7 +76,9 @@ def _derivative(case, y):
     from fusedlinear.backends.backward import layer_derivative
 
     branches = 1 + case.gated
-    layer_derivative("triton", case.activations[0], (True,) * 2 * branches, y.detach(), [y.detach()] * branches)
+    layer_derivative(
+        "triton", case.activations[0], (True,) * 2 * branches, y.detach(), [y.detach()] * branches
+    )
 
 
 def workloads(gpu):

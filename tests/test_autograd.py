@@ -5,12 +5,12 @@ import math
 
 import pytest
 import torch
-from support import ELEMENTWISE, assert_gradients_accurate, assert_within, fused, make, plain
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fusedlinear as fl
+from support import ELEMENTWISE, assert_gradients_accurate, assert_within, fused, make, plain
 
 FORMS = pytest.mark.parametrize(
     ("widths", "gated"),
@@ -195,13 +195,8 @@ def test_a_chain_under_autocast_is_still_one_launch(kernels, launches):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(backend, widths, gated, reentrant):
     spec, x, params = make(widths, 9, "gelu", device=backend.device, gated=gated)
-
-    def function(x):
-        with fl.backend(backend.name):  # on CUDA, autograd recomputes in a thread of its own
-            return fused(spec, x, params)
-
     leaves = [tensor.requires_grad_() for tensor in (x, *params)]
-    checkpoint(function, x, use_reentrant=reentrant).sum().backward()
+    checkpoint(lambda x: fused(spec, x, params), x, use_reentrant=reentrant).sum().backward()
     torch.testing.assert_close(
         [t.grad for t in leaves], torch.autograd.grad(plain(spec, x, params).sum(), leaves)
     )

@@ -4,12 +4,12 @@ import io
 
 import pytest
 import torch
-from support import assert_accurate, assert_gradients_accurate, fused, make, plain
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
 import fusedlinear as fl
 from fusedlinear import ops
+from support import assert_accurate, assert_gradients_accurate, fused, make, plain
 
 FORMS = pytest.mark.parametrize(
     ("widths", "options"),

@@ -4,9 +4,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_accurate, assert_gradients_accurate, fused, make, plain
 
 import fusedlinear as fl
+from fusedlinear.planning.plans import TorchStep
+from support import (
+    DTYPES,
+    assert_accurate,
+    assert_gradients_accurate,
+    assert_within,
+    fused,
+    make,
+    plain,
+    run_plan,
+)
 
 pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
 CALLS = pytest.mark.parametrize(
@@ -88,3 +98,19 @@ def test_a_chain_needs_only_its_output_and_trains_in_no_more_than_eagers_memory(
         _peak(lambda f=f: torch.autograd.grad(f(spec, x, params).sum(), params)) for f in (fused, plain)
     )
     assert ours <= eager
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", ["relu", "gelu_tanh"])
+def test_torchs_gemm_route_is_accurate_and_keeps_nan(activation, dtype):
+    spec, x, params = make([1024, 1024], 64, activation, dtype, "cuda")
+    x[3, 5] = torch.nan
+    assert_accurate(spec, x, params, run_plan((TorchStep(),), spec, x, params)[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_hidden_softplus_that_autocast_widens_reaches_the_next_kernel(dtype):
+    spec, x, params = make([512, 64, 64, 8], 1024, "softplus", dtype, "cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        ours, peer = (f(spec, x, [p.requires_grad_() for p in params]) for f in (fused, plain))
+    assert_within(ours, peer, plain(spec, x.double(), [param.double() for param in params]))

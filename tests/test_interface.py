@@ -8,7 +8,6 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_accurate, fused, make, plain, python
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
@@ -18,6 +17,7 @@ from fusedlinear import accuracy
 from fusedlinear.activations import resolve
 from fusedlinear.backends import support
 from fusedlinear.dispatch import record
+from support import assert_accurate, fused, make, plain, python
 
 
 def _seeded(build):

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from support import DTYPES, ELEMENTWISE, PLAIN, assert_accurate, assert_within, fused, make, plain, run_plan
 
 import fusedlinear as fl
 from fusedlinear.activations import resolve
 from fusedlinear.planning.plans import ChainStep, LayerStep
+from support import DTYPES, ELEMENTWISE, PLAIN, assert_accurate, assert_within, fused, make, plain, run_plan
 
 FLOAT32_STEPS = {
     "inline": LayerStep(32, 32, 64, 4, 3, "split"),

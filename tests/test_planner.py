@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 import pytest
-from dry_gpu import GPUS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dry_gpu import GPUS
 from fusedlinear.activations import resolve
 from fusedlinear.planning import planner
-from fusedlinear.planning.costs import shared_bytes
+from fusedlinear.planning.costs import shared_bytes, torch_fuses
 from fusedlinear.planning.plans import ChainStep, LayerStep, TorchStep, describe, sections
 from fusedlinear.planning.problem import BYTES, H100, Device, Layer, Layout, Problem
 
@@ -77,3 +77,10 @@ def test_torchs_gemm_is_taken_where_it_should_win(case):
 def test_few_outputs_and_many_inputs_are_shared_out_and_say_so():
     case = problem([32768, 128], 8)
     assert "split-K" in (text := describe(case, planner.plan(case, H100, True))) and "2 launches" in text
+
+
+def test_float32_gelu_is_kept_from_cublaslts_coarse_tanh():
+    assert [torch_fuses(problem([8, 8], 8, dtype, "gelu_tanh")) for dtype in ("float16", "float32")] == [
+        True,
+        False,
+    ]

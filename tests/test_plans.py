@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from support import assert_accurate, assert_gradients_accurate, assert_within, fused, make, plain, run_plan
 
 import fusedlinear as fl
 from fusedlinear.backends.problems import problem_of
 from fusedlinear.backends.support import kernel_device
 from fusedlinear.planning import candidates
 from fusedlinear.planning.plans import LayerStep
+from support import assert_accurate, assert_gradients_accurate, assert_within, fused, make, plain, run_plan
 
 CUDA = torch.cuda.is_available()
 bf16, f16, f32, f64 = torch.bfloat16, torch.float16, torch.float32, torch.float64

@@ -1,5 +1,7 @@
 """What the library relies on in torch's private API."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -61,3 +63,29 @@ def test_every_kind_of_hook_is_seen(kind):
         assert not private.is_untouched(model[0]) and private.linear_parameters(model) is None
     with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
         assert private.has_global_hooks()
+
+
+def test_the_metadata_guard_sees_each_change_and_keeps_nothing_alive():
+    tensor = torch.ones(4, 4)
+    check, alive = private.metadata_guard([tensor]), weakref.ref(tensor)
+    negated = torch.ones(4, 4)._neg_view()
+    others = [tensor.T, tensor[:2], tensor.view(torch.int32), tensor.to("meta"), tensor[None], negated]
+    assert check(torch.zeros(4, 4)) and not any(map(check, others))
+    del tensor, others
+    assert alive() is None
+
+
+def test_own_parameters_follow_a_parametrisation():
+    layer = nn.Linear(2, 2)
+    assert private.own_parameters(layer) == (layer.weight, layer.bias)
+    nn.utils.parametrizations.weight_norm(layer)
+    assert torch.equal(private.own_parameters(layer)[0], layer.weight)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+def test_onednn_linear_is_a_layer_and_can_be_turned_off():
+    x, layer = torch.randn(3, 4), nn.Linear(4, 5).requires_grad_(False)
+    assert private.has_onednn_linear(x.dtype)
+    torch.testing.assert_close(private.onednn_linear(x, layer.weight, layer.bias, "tanh"), layer(x).tanh())
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert not private.has_onednn_linear(x.dtype)

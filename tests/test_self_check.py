@@ -4,13 +4,13 @@ import warnings
 
 import pytest
 import torch
-from support import DTYPES, assert_accurate, assert_gradients_accurate, fused, make, plain
 
 from fusedlinear.backends import routes
 from fusedlinear.backends.forward import plan_route
 from fusedlinear.backends.problems import problem_of
 from fusedlinear.backends.support import kernel_device
 from fusedlinear.planning import planner
+from support import DTYPES, assert_accurate, assert_gradients_accurate, fused, make, plain
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from contextlib import closing
 
 import pytest
 import torch
-from support import ROOT, assert_accurate, make, python
 from torch import nn
 
 import fusedlinear as fl
@@ -22,6 +21,7 @@ from fusedlinear.dispatch import record
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import describe
 from fusedlinear.planning.problem import H100
+from support import ROOT, assert_accurate, make, python
 
 pytestmark = pytest.mark.kernels
 

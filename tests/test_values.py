@@ -4,10 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DTYPES, ELEMENTWISE, assert_accurate, assert_gradients_accurate, fused, make, plain
 from torch import nn
 
 import fusedlinear as fl
+from fusedlinear.dispatch import record
+from support import DTYPES, ELEMENTWISE, assert_accurate, assert_gradients_accurate, fused, make, plain
 
 SIXTEEN_AND_32 = DTYPES[:3]
 FORMS = {"layer": ([24, 40], False), "gated": ([24, 40], True), "chain": ([24, 40, 20, 5], False)}
@@ -191,8 +192,13 @@ def test_weights_are_read_live(backend, name):
     assert_accurate(spec, x, params)
 
 
-@pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("shape", [(9000,), (3, 3001)])
-def test_cpu_rows_in_blocks(name, shape):
-    spec, x, params = make([*FORMS[name][0][:-1], 300], shape, "gelu", gated=name == "gated")
-    assert_accurate(spec, x.transpose(0, -2), params)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", ["relu", "sigmoid", "tanh", "gelu"])
+@pytest.mark.parametrize("widths", [[24, 40, 20, 5], [5, 520, 9], [512, 3, 3]], ids=str)
+def test_cpu_rows_in_blocks(widths, activation, dtype, monkeypatch):
+    monkeypatch.setattr("fusedlinear.backends.cpu.BLOCK_BYTES", 1)
+    spec, x, params = make(widths, (3, 701), activation, dtype, output=activation)
+    x[0, 7, 2] = torch.nan
+    with record() as calls:
+        assert_accurate(spec, x.transpose(0, 1), [_relaid(param, "strided") for param in params])
+    assert "blocks of 1024 rows" in calls[0].plan

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fusedlinear.timing import graph_seconds
+from fusedlinear.timing import capture, graph_seconds
 from fusedlinear_bench.errors import UsageError
 from fusedlinear_bench.workload import Call
 
@@ -94,12 +94,8 @@ class Cuda(Cpu):
 
     def captured(self, call: Call) -> Call:
         """`call` as a user would capture it by hand: each call of the result replays the graph."""
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        self.synchronize()
-        with torch.cuda.stream(stream):
-            call()
-            with torch.cuda.graph(graph, stream=stream):
-                kept = call(), call  # the graph reads the tensors that `call` holds
+        graph, result = capture([call])
+        kept = result, call  # the graph reads the tensors that `call` holds
 
         def replay() -> object:
             graph.replay()

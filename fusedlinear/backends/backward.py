@@ -43,7 +43,8 @@ def layer_derivative(
     """As `torch_ops.layer_derivative`, in one pass over memory."""
     grad = _with_layout(grad)[0]
     # Saved-tensor hooks may hand back any layout.
-    saved = [t.contiguous() if t.data_ptr() % ALIGNMENT == 0 else t.contiguous().clone() for t in saved]
+    saved = [torch_ops.cast(t, grad.dtype).contiguous() for t in saved]
+    saved = [t.clone() if t.data_ptr() % ALIGNMENT else t for t in saved]
     return lookup(_choose_derivative, (backend, activation, wanted), grad, ()).run(grad, saved)
 
 

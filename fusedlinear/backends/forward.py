@@ -29,7 +29,7 @@ def _torch_step(problem: Problem, device: torch.device) -> Route:
     if problem.keep_sums:
         return torch_route(partial(torch_ops.forward_keeping_sums, problem.spec), str(TorchStep()))
     fused = device.type == "cuda" and torch_fuses(problem) and not problem.needs_cast
-    infer = torch_ops.infer_in_gemm if fused and problem.dtype != "float64" else torch_ops.infer
+    infer = torch_ops.infer_in_gemm if fused else torch_ops.infer
     return torch_route(_alone(infer, problem.spec), str(TorchStep()))
 
 
@@ -43,18 +43,21 @@ def plan_route(problem: Problem, plan: Plan, facts: Device, device: torch.device
         if not isinstance(step, TorchStep):
             route = forward_route(section, step, facts, device, None if strict else route.run)
         steps.append((route, where))
-    return in_series(steps)
+    return in_series(steps, problem)
 
 
-def in_series(steps: Sequence[tuple[Route, slice]]) -> Route:
+def in_series(steps: Sequence[tuple[Route, slice]], problem: Problem) -> Route:
     """Routes one after another, each with its share of the parameters."""
     if len(steps) == 1:
         return steps[0][0]
 
+    dtype = getattr(torch, problem.dtype)
+
     def run(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        for route, where in steps:
-            x = route.run(x, params[where])[0].contiguous()  # the next kernel is compiled for dense rows
-        return (x,)
+        for route, where in steps[:-1]:
+            # The next kernel is compiled for dense rows of this dtype, which torch ops do not promise.
+            x = torch_ops.cast(route.run(x, params[where])[0], dtype).contiguous()
+        return steps[-1][0].run(x, params[steps[-1][1]])
 
     return Route(run, partial(joined, [route for route, _ in steps]))
 

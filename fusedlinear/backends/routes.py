@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedlinear.private import any_autocast, cuda_matmul_precision
+from fusedlinear.checks import compute_dtype
+from fusedlinear.private import any_autocast, cuda_matmul_precision, metadata_guard
 
 MOST_ROUTES = 8192  # strides may follow the batch size, so the cache needs a bound
 
@@ -29,7 +30,13 @@ def joined(routes: Sequence[Route]) -> tuple[str, str]:
 
 
 _routes: dict[Hashable, Route] = {}
-forget = _routes.clear
+# In front of them, by the parameters' addresses: a quick test that they have not changed, and their route.
+_recent: dict[Hashable, tuple[Callable[..., bool], Route]] = {}
+
+
+def forget() -> None:
+    _routes.clear()
+    _recent.clear()
 
 
 def lookup(
@@ -40,30 +47,30 @@ def lookup(
     The key holds whatever an argument check, the planner or a compiled kernel may rest on. It leaves out the
     row count but for its power of two.
     """
-    dtype, width = x.dtype, x.shape[-1]
-    key = (
+    dtype, width, size = x.dtype, x.shape[-1], x.numel()
+    call = (
         choose,
         context,
         dtype,
         x.device,
         width,
-        (2 * (x.numel() // (width or 1)) - 1).bit_length() if x.numel() else None,
+        size and (2 * size // width - 1).bit_length(),
         x.is_contiguous() or (x.shape, x.stride()),
         x.data_ptr() & 15,
         x.is_neg(),
         dtype is torch.float32 and cuda_matmul_precision(),
-        any_autocast()
-        and torch.is_autocast_enabled(x.device.type)
-        and torch.get_autocast_dtype(x.device.type),
-        *[
-            (p.shape, p.is_contiguous() or p.stride(), p.dtype, p.device, p.data_ptr() & 15, p.is_neg())
-            for p in params
-        ],
+        any_autocast() and compute_dtype(x),
+        *map(Tensor.data_ptr, params),
     )
-    route = _routes.get(key)
-    if route is None:
-        route = choose(*context, x, params)
-        if len(_routes) >= MOST_ROUTES:
-            forget()
-        _routes[key] = route
+    recent = _recent.get(call)
+    if recent is not None and recent[0](*params):
+        return recent[1]
+
+    key = call[: len(call) - len(params)]
+    key += tuple((p.shape, p.stride(), p.dtype, p.device, p.data_ptr() & 15, p.is_neg()) for p in params)
+    route = _routes.get(key) or choose(*context, x, params)
+    for cache in (_routes, _recent):
+        if len(cache) >= MOST_ROUTES:
+            cache.clear()
+    _routes[key], _recent[call] = route, (metadata_guard(params), route)
     return route

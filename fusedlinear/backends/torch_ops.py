@@ -42,7 +42,7 @@ def infer_in_gemm(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
 def forward_keeping_sums(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> list[Tensor]:
     """(output, *sums) of one layer."""
     sums = [F.linear(x, weight, bias) for weight, bias in spec.pairs(params)]
-    y = spec.activations[0].apply(sums[0])
+    y = cast(spec.activations[0].apply(sums[0]), sums[0].dtype)  # autocast may have widened it
     return [y * sums[1] if spec.gated else y, *sums]
 
 

@@ -50,7 +50,7 @@ def _layer_shapes(problem: Problem, device: Device, thorough: bool) -> Iterator[
         elif rows <= FEW_ROWS or arithmetic:
             # Short tiles convert their operands as they go: they never use the instruction that old
             # Hopper assemblers get wrong when its left operand is in registers.
-            yield LayerStep(32, 32, 64 if arithmetic else 32, 4, 4, arithmetic or "native")
+            yield LayerStep(short, 32, 64 if arithmetic and short == 16 else 32, 4, 4, arithmetic or "native")
         if rows > FEW_ROWS:
             yield LayerStep(64, 64, 16, 4, 3)
             if arithmetic:
@@ -115,12 +115,15 @@ def _chain_shapes(problem: Problem, device: Device) -> Iterator[ChainStep]:
     widest = max(layer.outputs for layer in problem.layers)
     arithmetic = chain_arithmetic(problem)
     if problem.dtype == "float32" and problem.rows <= MOST_VECTOR_ROWS:
-        yield ChainStep(depth, 1, 64, 8 if widest > 64 else 4, "vector", streamed=inputs > WIDEST_HIDDEN)
+        step = ChainStep(depth, 1, 32, 8 if widest > 32 else 4, "vector", streamed=inputs > WIDEST_HIDDEN)
+        yield step if _blocks(problem, step) <= MOST_BLOCKS else replace(step, chunk=64)
     if arithmetic != "native" and widest > WIDEST_SPLIT_HIDDEN:
         return
 
     # A warp must have rows of its own: Triton spreads a chained product's warps over rows alone.
     chunk = 128 if arithmetic == "native" and 64 < widest <= 128 and has_warpgroups(device) else 64
+    if arithmetic == "split" and 32 < widest <= 64 and depth <= 4 and not has_warpgroups(device):
+        chunk = 32  # there the weights' pieces pass through registers too
     holdable = inputs <= (128 if arithmetic == "native" else 64)
     for rows, warps in ((WARPGROUP_ROWS, 4), (2 * WARPGROUP_ROWS, 8)):
         if holdable:

@@ -36,7 +36,7 @@ UNALIGNED_ELEMENTS = 10  # that go one by one from memory, through a register, t
 FINISH_INSTRUCTIONS = 5  # bias, rounding and store
 SPLIT_INSTRUCTIONS = 12
 LATENCY_CLOCKS = 700  # of a load from memory
-BARRIER_CLOCKS = 20  # that a tile loses at each layer
+WARP_CLOCKS = 5  # that each warp of a tile spends on addresses and barriers at each layer
 WARPGROUP_ROWS = 64  # below this, Hopper and later fall back to their slower tensor-core instruction
 
 # Microseconds.
@@ -84,7 +84,10 @@ def shared_bytes(problem: Problem, step: LayerStep | ChainStep, device: Device) 
         return 16384
     if isinstance(step, LayerStep):
         elements = (step.m + step.n * len(problem.layers)) * step.k
-        pipeline = _buffers(step.stages, step.m, device) * elements * (operand if step.staged else size)
+        # Blackwell's pipeline grows with each product that waits for another.
+        extra = 3 * (device.capability // 10 == 10 and step.staged and step.arithmetic == "split")
+        buffers = _buffers(step.stages, step.m, device) + extra
+        pipeline = buffers * elements * (operand if step.staged else size)
         converted = elements * operand * (step.arithmetic != "native" and not step.staged)
         return pipeline + converted + step.tma * step.m * step.n // 2 * size + slack
 
@@ -179,18 +182,24 @@ def _chain_clocks(problem: Problem, step: ChainStep, device: Device) -> float:
     # Overlap needs a second warpgroup on the multiprocessor, of this program or of another.
     overlap = step.warps > 4 or 2 * shared_bytes(problem, step, device) <= device.shared_bytes
     tile = (
-        max(multiply, finish) + min(multiply, finish) * (0.5 if overlap else 1) + BARRIER_CLOCKS * step.depth
+        max(multiply, finish)
+        + min(multiply, finish) * (0.5 if overlap else 1)
+        + WARP_CLOCKS * step.warps * step.depth
     )
     if not step.resident:
         tile += load * (1 if step.arithmetic == "vector" else 0.5)
-    work = waves * tile + step.resident * load + LATENCY_CLOCKS * (1 if step.resident else step.depth)
+    work = (
+        waves * tile
+        + step.resident * load
+        + LATENCY_CLOCKS * (1 if step.resident or step.arithmetic == "vector" else step.depth)
+    )
     return max(work, _memory_clocks(problem, device))
 
 
 def torch_fuses(problem: Problem) -> bool:
-    """Whether cuBLASLt applies the activation itself."""
-    layer = problem.layers[0]
-    return not problem.gated and layer.bias is not None and layer.activation.name in ("relu", "gelu_tanh")
+    """Whether cuBLASLt applies the activation itself. Its GELU is too coarse for float32."""
+    layer, names = problem.layers[0], {2: ("relu", "gelu_tanh"), 4: ("relu",), 8: ()}[BYTES[problem.dtype]]
+    return not problem.gated and layer.bias is not None and layer.activation.name in names
 
 
 def _torch_estimate(problem: Problem, device: Device) -> tuple[float, int, float]:

@@ -15,6 +15,8 @@ FULL = tl.constexpr(0)  # float32 or float64
 HALF = tl.constexpr(1)  # a 16-bit type
 HIDDEN_BFLOAT16 = tl.constexpr(2)  # bfloat16, and read only by the next layer
 
+WHOLE = tl.constexpr(1.5 * 2**23)  # adding it rounds a float32 to a whole number
+
 
 @triton.jit
 def identity(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
@@ -164,9 +166,9 @@ def _sine(angle, SHIFT: tl.constexpr):
     if angle.dtype == tl.float64:
         y = tl.sin(angle) if SHIFT == 0 else tl.cos(angle)
     else:
-        # Adding 1.5 x 2^23 rounds to a whole number of half turns, whose parity is the lowest bit.
-        rounded = angle * 0.3183098861837907 + SHIFT + 12582912.0
-        whole = rounded - 12582912.0 - SHIFT
+        # The lowest bit is the parity of the half turns.
+        rounded = angle * 0.3183098861837907 + SHIFT + WHOLE
+        whole = rounded - WHOLE - SHIFT
         # Pi in three parts, so that the subtraction loses nothing.
         r = ((angle - whole * 3.140625) - whole * 9.67502593994140625e-4) - whole * 1.509957990978376e-7
         # Only an angle whose own rounding spans a good part of a turn can land outside the fit.
@@ -182,8 +184,11 @@ def sin(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
     angle = z * SCALARS[0]
     if GRADE == FULL:
         y = _sine(angle, 0)
-    else:  # the instruction's error is absolute, so a small angle stands for its own sine
-        y = tl.where(tl.abs(angle) < 0.015625, angle, hardware_sin(angle))
+    else:
+        # The instruction's error grows with the angle, and stays near zero, where r is its own sine.
+        turns = angle * 0.15915494309189535 + WHOLE - WHOLE
+        r = (angle - turns * 6.28125) - turns * 1.9353071795864769e-3
+        y = tl.where(tl.abs(r) < 0.015625, r, hardware_sin(r))
     return y
 
 

@@ -41,7 +41,7 @@ class Chain(NamedTuple):
 def chunk_span(AXIS: tl.constexpr, J: tl.constexpr):
     WIDTH: tl.constexpr = AXIS.chunks[J]
     START: tl.constexpr = J * AXIS.chunks[0]
-    return span(START // WIDTH, WIDTH, AXIS.size, START + WIDTH <= AXIS.size)
+    return span(START // WIDTH, WIDTH, AXIS.size, AXIS.size >= START + WIDTH)
 
 
 @triton.jit

@@ -83,7 +83,8 @@ def _store_totals(row, totals, LAYER: tl.constexpr, PLACES: tl.constexpr):
 @triton.jit(do_not_specialize=["rows"])
 def chain_backward(
     grad, x, grad_x, partials, weights, biases, rows: tl.int64, grad_strides, x_strides,
-    LAYERS: tl.constexpr, CHAIN: tl.constexpr, PLACES: tl.constexpr, LOWEST: tl.constexpr, ROW_LENGTH: tl.constexpr,
+    LAYERS: tl.constexpr, CHAIN: tl.constexpr, PLACES: tl.constexpr,
+    LOWEST: tl.constexpr, ROW_LENGTH: tl.constexpr,
 ):  # fmt: skip
     DEPTH: tl.constexpr = len(LAYERS)
     held = hold_weights(weights, LAYERS, CHAIN)

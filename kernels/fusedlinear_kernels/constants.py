@@ -1,4 +1,4 @@
-"""Nested tuples as compile-time constants. Triton 3.6 cannot pass them from one device function to another."""
+"""Nested tuples as compile-time constants. Triton 3.6 cannot pass them between device functions."""
 
 from typing import Any
 

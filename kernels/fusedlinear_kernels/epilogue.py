@@ -32,7 +32,7 @@ def activate(z, ACTIVATION: tl.constexpr, DTYPE: tl.constexpr, HIDDEN: tl.conste
     """The activation of `z`, as exact as storing it in DTYPE needs."""
     if DTYPE.primitive_bitwidth > 16:
         y = ACTIVATION.forward(z, ACTIVATION.scalars, FULL)
-    elif HIDDEN and DTYPE == tl.bfloat16:
+    elif HIDDEN and tl.bfloat16 == DTYPE:
         y = ACTIVATION.forward(z, ACTIVATION.scalars, HIDDEN_BFLOAT16)
     else:
         y = ACTIVATION.forward(z, ACTIVATION.scalars, HALF)
@@ -42,7 +42,7 @@ def activate(z, ACTIVATION: tl.constexpr, DTYPE: tl.constexpr, HIDDEN: tl.conste
 @triton.jit
 def finish(products, biases, bias_strides, columns, ACTIVATION: tl.constexpr, DTYPE: tl.constexpr):
     """(output, *sums) of a layer, from its one product, or from a gated layer's two."""
-    sums = ()
+    sums = ()  # type: tuple[Any, ...]
     for branch in tl.static_range(len(products)):
         sums += (products[branch] + load_bias(biases[branch], columns, bias_strides[branch], DTYPE),)
     y = activate(sums[0], ACTIVATION, DTYPE, False)

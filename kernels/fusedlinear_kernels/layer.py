@@ -65,7 +65,8 @@ def _finish_and_store(products, biases, bias_strides, outputs, down, across, n, 
 @triton.jit(do_not_specialize=["rows"])
 def tiled_layer(
     x, weights, biases, outputs, rows: tl.int64, n, x_strides, weight_strides, bias_strides,
-    K: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr, STAGED: tl.constexpr, PARTIAL: tl.constexpr,
+    K: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
+    STAGED: tl.constexpr, PARTIAL: tl.constexpr,
 ):  # fmt: skip
     """One tile a program. If PARTIAL, the grid's second axis shares out K, and `outputs` takes the
     unfinished products, each as (splits, rows, n), for `finish_partials`."""
@@ -87,7 +88,7 @@ def tiled_layer(
         products += (total(running[branch], TILE.arithmetic),)
     if PARTIAL:
         for branch in tl.static_range(len(weights)):
-            store(outputs[branch] + first.to(tl.int64) * rows * n, products[branch], down, across, n)
+            store(outputs[branch] + tl.cast(first, tl.int64) * rows * n, products[branch], down, across, n)
     else:
         _finish_and_store(products, biases, bias_strides, outputs, down, across, n, ACTIVATION)
 

@@ -36,7 +36,7 @@ def cast(value, DTYPE: tl.constexpr):
     """To any floating type, rounding to nearest even."""
     if value.dtype == DTYPE:
         result = value
-    elif INTERPRETED and DTYPE == tl.bfloat16:
+    elif INTERPRETED and tl.bfloat16 == DTYPE:
         wide = widen(value)
         bits = tl.where(wide == wide, round_bits(wide, 16).to(tl.int32, bitcast=True) >> 16, 0x7FFF)
         result = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
@@ -72,7 +72,7 @@ if INTERPRETED:
 
     tanh, expm1, log1p = map(_through_numpy, (np.tanh, np.expm1, np.log1p))
     # Tests meet the whole of each instruction's documented error.
-    hardware_sin = _through_numpy(lambda z: np.sin(z) + np.float32(2.0**-20.5))
+    hardware_sin = _through_numpy(lambda z: np.sin(z * np.float32(1 - 2.0**-23)) + np.float32(2.0**-20.5))
     hardware_tanh = _through_numpy(lambda z: np.tanh(z) * np.float32(1 - 2.0**-11))
 else:
     tanh, expm1, log1p = libdevice.tanh, libdevice.expm1, libdevice.log1p

@@ -21,7 +21,8 @@ def _stage_block(source, target, block, rows, strides, K: tl.constexpr, PADDED_K
 @triton.jit(do_not_specialize=["rows"])
 def stage(
     x, weights, staged_x, staged_weights, rows: tl.int64, n, x_strides, weight_strides,
-    K: tl.constexpr, PADDED_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ARITHMETIC: tl.constexpr,
+    K: tl.constexpr, PADDED_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ARITHMETIC: tl.constexpr,
 ):  # fmt: skip
     """A staged row is its pieces side by side, each padded with zeros to PADDED_K."""
     block = tl.program_id(0)

@@ -89,7 +89,7 @@ def transposed(operand):
 def zeros(M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, DTYPE: tl.constexpr, ARITHMETIC: tl.constexpr):
     """An accumulator for (M, K) by (K, N) products of DTYPE. Read it with `total`."""
     return tl.zeros(
-        (K if ARITHMETIC == "vector" else M, N), tl.float64 if DTYPE == tl.float64 else tl.float32
+        (K if ARITHMETIC == "vector" else M, N), tl.float64 if tl.float64 == DTYPE else tl.float32
     )
 
 

@@ -271,7 +271,7 @@ def test_the_summary_has_the_geometric_mean_and_the_worst_row():
     }
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="graph capture needs a CUDA device")
+@pytest.mark.cuda
 @pytest.mark.parametrize("mode", ["infer", "train"])
 def test_a_gpu_gives_wall_device_and_captured_times(mode):
     gpu = Cuda(0)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from fusedlinear.activations import IDENTITY, Activation
-from fusedlinear.planning.problem import Layout
+from fusedlinear.planning.problem import Layout, Problem
 from fusedlinear_kernels import activations, epilogue
 
 # Up to here a layer's width is compiled in, so that a width like 24 still gets wide stores.
@@ -38,3 +41,18 @@ def device_activation(activation: Activation) -> epilogue.Activation:
     name = activation.name if activation.kind.elementwise else IDENTITY.name
     functions = getattr(activations, name), getattr(activations, f"{name}_backward")
     return epilogue.Activation(*functions, activation.scalars, activation.kind.saves or "")
+
+
+def pickers(problem: Problem) -> list[Callable[[tuple[Any, ...]], Any]]:
+    """Two functions that take a tuple of the weights, and of the biases, from `(*parameters, None)`."""
+    weights, biases = zip(*problem.spec.pairs(range(2 * len(problem.layers))), strict=True)
+    if len(weights) == 1:
+        return [itemgetter(slice(0, 1)), itemgetter(slice(1, 2))]
+    return [itemgetter(*weights), itemgetter(*[-1 if at is None else at for at in biases])]
+
+
+def new_rows(x: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    """An output with x's leading shape. It is never a view, which autograd would not let the user edit."""
+    if x.dim() == 2:
+        return x.new_empty(rows, width, dtype=dtype)
+    return x.new_empty(*x.shape[:-1], width, dtype=dtype)

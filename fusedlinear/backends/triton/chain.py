@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from fusedlinear.backends.triton.arguments import device_activation, strides_argument, torch_dtype
+from fusedlinear.backends.triton.arguments import (
+    device_activation,
+    new_rows,
+    pickers,
+    strides_argument,
+    torch_dtype,
+)
 from fusedlinear.backends.triton.driver import Kernel
 from fusedlinear.planning.plans import BackwardPlan, ChainStep
 from fusedlinear.planning.problem import BYTES, Device, Layout, Problem, cdiv
@@ -35,13 +40,6 @@ def _constants(problem: Problem, step: ChainStep, narrow_output: bool) -> tuple[
     return constant(tuple(layers)), constant(form)
 
 
-def _pickers(problem: Problem) -> list[Callable[[Sequence[Any]], tuple[Any, ...]]]:
-    """Functions that take the weights and the biases out of the flat parameters followed by None."""
-    places = zip(*problem.spec.pairs(range(2 * problem.depth)), strict=True)
-    pickers = [itemgetter(*[-1 if at is None else at for at in group]) for group in places]
-    return pickers if problem.depth > 1 else [lambda flat, pick=pick: (pick(flat),) for pick in pickers]  # type: ignore[misc]
-
-
 def chain_runner(
     problem: Problem, step: ChainStep, device: Device
 ) -> Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]:
@@ -49,13 +47,13 @@ def chain_runner(
     kernel = Kernel(chain.chain, device, step.warps, step.stages)
     k, n, dtype = problem.layers[0].inputs, problem.layers[-1].outputs, torch_dtype(problem.dtype)
     tail = (strides_argument(problem.x, k), *_constants(problem, step, narrow_output=True))
-    weights, biases = _pickers(problem)
+    weights, biases = pickers(problem)
     tile_rows, resident = step.rows, step.resident
 
     def run(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        y = x.new_empty(*x.shape[:-1], n, dtype=dtype)
         rows, pointer = x.numel() // k, kernel.pointer
-        flat = [*map(pointer, params), None]
+        y = new_rows(x, rows, n, dtype)
+        flat = (*map(pointer, params), None)
         arguments = (pointer(x), pointer(y), weights(flat), biases(flat), rows, *tail)
         tiles = (rows + tile_rows - 1) // tile_rows
         kernel.launch(min(tiles, kernel.wave(arguments)) if resident else tiles, 1, arguments)
@@ -72,7 +70,7 @@ class ChainBackwardRunner:
     ) -> None:
         self.problem, self.tile_rows, self.wants_x = problem, plan.step.rows, wanted[0]
         self.k = problem.layers[0].inputs
-        self.weights, self.biases = _pickers(problem)
+        self.weights, self.biases = pickers(problem)
         strides = strides_argument(grad, problem.layers[-1].outputs), strides_argument(problem.x, self.k)
         constants = _constants(problem, plan.step, narrow_output=False)
 
@@ -103,7 +101,7 @@ class ChainBackwardRunner:
         self.hidden_bytes = sum(each.outputs for each in problem.layers) * BYTES[problem.dtype]
 
     def __call__(self, grad: Tensor, x: Tensor, params: Sequence[Tensor]) -> list[Tensor | None]:
-        rows, flat = x.numel() // self.k, [*params, None]
+        rows, flat = x.numel() // self.k, (*params, None)
         grad_x = x.new_empty(x.shape) if self.wants_x else None
 
         def arguments(with_x: bool, partials: Tensor, tail: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -41,7 +41,7 @@ class DerivativeRunner:
         strides = strides_argument(grad, n) if n <= FIXED_WIDTH else grad.strides
         block = constant((self.block_rows, columns))
         self.tail = (width_argument(n), strides, block, constant(device_activation(activation)))
-        self.kernel = Kernel(derivative.sum_gradients, device, 4)
+        self.kernel = Kernel(derivative.sum_gradients, device, 4, roomy=True)
 
     def __call__(self, grad: Tensor, saved: Sequence[Tensor]) -> list[Tensor | None]:
         rows = grad.numel() // self.n

@@ -17,6 +17,7 @@ from fusedlinear.planning.problem import H100, Device
 from fusedlinear_kernels.portable import INTERPRETED
 
 REGISTERS = 65536  # of a multiprocessor
+MOST_THREAD_REGISTERS = 255
 RESERVED_SHARED_BYTES = 1024  # that the system takes for each program
 MOST_WARPS = 48  # that every supported multiprocessor can hold
 TENSOR_MEMORY_COLUMNS = 512
@@ -63,9 +64,13 @@ class Kernel:
     integers that are 1 or multiples of 16), which the key of the route that owns it makes sure of.
     """
 
-    def __init__(self, function: Any, device: Device, warps: int, stages: int = 1) -> None:
+    def __init__(
+        self, function: Any, device: Device, warps: int, stages: int = 1, roomy: bool = False
+    ) -> None:
+        """Unless it is told that it has room, the assembler may spill a register to fit one more program."""
         self._function, self._device = function, device
         self._options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+        self._options |= {"maxnreg": MOST_THREAD_REGISTERS} if roomy else {}
         self._compiled: Any = None
         # Once compiled, addresses serve in place of tensors, which spares the driver a look-up for each.
         self.pointer: Callable[[Tensor], Tensor | int] = _same

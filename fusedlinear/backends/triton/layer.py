@@ -14,6 +14,8 @@ from fusedlinear.backends.torch_ops import cast
 from fusedlinear.backends.triton.arguments import (
     accumulator_dtype,
     device_activation,
+    new_rows,
+    pickers,
     strides_argument,
     torch_dtype,
     width_argument,
@@ -34,9 +36,8 @@ class LayerRunner:
     def __init__(self, problem: Problem, step: LayerStep, device: Device) -> None:
         self.needs_cast, problem = problem.needs_cast, problem.after_cast()
         first = problem.layers[0]
-        self.problem, self.step, self.spec = problem, step, problem.spec
+        self.problem, self.step = problem, step
         self.k, self.n, self.dtype = first.inputs, first.outputs, torch_dtype(problem.dtype)
-        self.output_count = 1 + problem.keep_sums * len(problem.layers)
         self.softmax = None if first.activation.kind.elementwise else first.activation
 
         self.width = width_argument(self.n)
@@ -55,20 +56,35 @@ class LayerRunner:
             self.strides = (dense, (dense,) * len(problem.layers))
 
         self.stage = Kernel(stage.stage, device, 4)
-        self.main = Kernel(
-            layer.persistent_layer if step.tma else layer.tiled_layer, device, step.warps, step.stages
-        )
+        function = layer.persistent_layer if step.tma else layer.tiled_layer
+        # With four warps, two programs fit whatever registers they take.
+        self.main = Kernel(function, device, step.warps, step.stages, roomy=step.warps <= 4 and step.m > 1)
         self.finish = Kernel(layer.finish_partials, device, 2)
+
+        self.weights, self.biases = pickers(problem)
+        self.column_tiles = cdiv(self.n, step.n)
+        self.tiled_tail: tuple[Any, ...] = (
+            self.width,
+            *self.strides,
+            self.bias_strides,
+            self.inner,
+            self.tile,
+            self.activation,
+        )
+        self.tiled_tail += (step.staged, step.splits > 1)
+        self.form = self._persistent if step.tma else self._split if step.splits > 1 else self._tiled
 
     def __call__(self, x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.needs_cast:
             x, *params = [cast(tensor, self.dtype) for tensor in (x, *params)]
-        rows, shape = x.numel() // self.k, (*x.shape[:-1], self.n)
-        weights, biases = zip(*self.spec.pairs(params), strict=True)
-        outputs = tuple([x.new_empty(shape) for _ in range(self.output_count)])
+        rows, flat = x.numel() // self.k, (*params, None)
+        outputs: tuple[Tensor, ...] = (new_rows(x, rows, self.n, self.dtype),)
+        if self.problem.keep_sums:
+            outputs += tuple(torch.empty_like(outputs[0]) for _ in self.problem.layers)
+        weights = self.weights(flat)
         if self.step.staged:
             x, weights = self._stage(x, weights, rows)
-        (self._persistent if self.step.tma else self._tiled)(x, weights, biases, outputs, rows)
+        self.form(x, weights, self.biases(flat), outputs, rows)
         return outputs if self.softmax is None else (self.softmax.apply(outputs[0]),)
 
     def _stage(self, x: Tensor, weights: tuple[Tensor, ...], rows: int) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -82,16 +98,15 @@ class LayerRunner:
         return staged_x, staged_weights
 
     def _tiled(self, x: Tensor, weights: Any, biases: Any, outputs: tuple[Tensor, ...], rows: int) -> None:
-        step, targets = self.step, outputs
-        if step.splits > 1:
-            dtype = accumulator_dtype(self.problem.dtype)
-            targets = tuple([x.new_empty((step.splits, rows, self.n), dtype=dtype) for _ in weights])
-        arguments = (x, weights, biases, targets, rows, self.width, *self.strides, self.bias_strides)
-        constants = (self.inner, self.tile, self.activation, step.staged, step.splits > 1)
-        self.main.launch(cdiv(rows, step.m) * cdiv(self.n, step.n), step.splits, arguments + constants)
-        if step.splits > 1:
-            arguments = (targets, biases, outputs, rows, step.splits, self.width, self.bias_strides)
-            self.finish.launch(rows, cdiv(self.n, FINISH_BLOCK), (*arguments, FINISH_BLOCK, self.activation))
+        tiles = cdiv(rows, self.step.m) * self.column_tiles
+        self.main.launch(tiles, self.step.splits, (x, weights, biases, outputs, rows, *self.tiled_tail))
+
+    def _split(self, x: Tensor, weights: Any, biases: Any, outputs: tuple[Tensor, ...], rows: int) -> None:
+        splits, dtype = self.step.splits, accumulator_dtype(self.problem.dtype)
+        partials = tuple([x.new_empty(splits, rows, self.n, dtype=dtype) for _ in weights])
+        self._tiled(x, weights, biases, partials, rows)
+        arguments = (partials, biases, outputs, rows, splits, self.width, self.bias_strides)
+        self.finish.launch(rows, cdiv(self.n, FINISH_BLOCK), (*arguments, FINISH_BLOCK, self.activation))
 
     def _persistent(
         self, x: Tensor, weights: Any, biases: Any, outputs: tuple[Tensor, ...], rows: int
@@ -115,5 +130,5 @@ class LayerRunner:
             source, *(*targets, None, None)[:3], *(*matrices, None)[:2], biases, rows, self.width,
             self.bias_strides, self.inner, self.tile, self.activation, in_by_out,
         )  # fmt: skip
-        tiles = cdiv(rows, step.m) * cdiv(n, step.n)
+        tiles = cdiv(rows, step.m) * self.column_tiles
         self.main.launch(min(tiles, self.main.wave(arguments)), 1, arguments)

@@ -96,7 +96,9 @@ def avoid_kinks(problem: Problem, x: Tensor, params: Sequence[Tensor], names: Se
         if layer.activation.name in names:
             distance = torch.minimum(distance, z.abs().amin(1))
         state = layer.activation.apply(z).to(dtype).double()
-    close = distance < min(64 * margin, max(margin, 1e-5))
+    close = distance < min(64 * margin, max(margin, 1e-5)) * (
+        4 if problem.tf32 else 1
+    )  # TF32 rounds operands too
     if 0 not in x.stride():
         x[close] = x[distance.argmax()].clone()
 

@@ -43,6 +43,7 @@ def _guarded(
 ) -> Route:
     """`check`'s arguments name the variant. With no `fallback`, a failure is an error."""
     description = ("triton", text)
+    serve: Callable[..., Any]
     key = (check.func, check.args)
 
     def on_its_device(*arguments: Any) -> Any:
@@ -80,7 +81,7 @@ def _guarded(
             return result
         return fallback(*arguments)
 
-    serve: Callable[..., Any] = first
+    serve = first
     return Route(lambda *arguments: serve(*arguments), lambda: description)
 
 
