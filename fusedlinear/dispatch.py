@@ -18,7 +18,14 @@ from fusedlinear.backends.routes import Route, lookup
 from fusedlinear.backends.support import refuse
 from fusedlinear.checks import check_call
 from fusedlinear.planning.problem import BYTES
-from fusedlinear.private import TRACING_TYPES, intercepted, transformed
+from fusedlinear.private import (
+    TRACING_TYPES,
+    function_modes_on,
+    intercepted,
+    only_default_device,
+    transformed,
+    without_function_modes,
+)
 from fusedlinear.settings import state
 from fusedlinear.spec import Spec
 from fusedlinear.tracing import trace
@@ -84,6 +91,11 @@ def run(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     """Serve a call. Each step of the warm path costs about a hundredth of a small call."""
     if is_compiling() or intercepted() or type(x) not in PLAIN or not PLAIN.issuperset(map(type, params)):
         return _run_unusual(spec, x, params)
+    if function_modes_on():
+        if not only_default_device():
+            return _run_unusual(spec, x, params)
+        with without_function_modes():  # that mode would slow each look at a tensor, and changes nothing here
+            return run(spec, x, params)
     training = torch.is_grad_enabled() and _needs_gradients(x, params)
     try:
         route = lookup(
@@ -110,7 +122,7 @@ def _run_unusual(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     elif not ordinary or any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
         reason = "a tensor is sparse, nested or of a subclass"
     elif not is_compiling() and not any(isinstance(tensor, TRACING_TYPES) for tensor in tensors):
-        reason = "a dispatch mode or a tracer needs to see each operation"
+        reason = "a mode or a tracer needs to see each operation"
     elif dtype_name(x.dtype) in BYTES and (backend == "triton" or (backend == "auto" and x.is_cuda)):
         training = _needs_gradients(x, params)
         spec, finish = peel(spec, x, training)

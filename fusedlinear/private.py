@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
+from torch.utils._device import DeviceContext
 
 # What stands in for a plain tensor while torch traces a program.
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
@@ -20,6 +21,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
 # torch.backends.cuda.matmul.fp32_precision, in a quarter of the time.
 cuda_matmul_precision: Callable[[], str] = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+function_modes_on: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+without_function_modes = torch._C.DisableTorchFunction
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
@@ -31,6 +34,12 @@ def transformed() -> bool:
 def intercepted() -> bool:
     """Whether a transform, a dispatch mode or torch.jit.trace needs to see every operation."""
     return _functorch_active() or forward_ad._current_level >= 0 or _dispatch_modes() > 0 or _jit_tracing()
+
+
+def only_default_device() -> bool:
+    """Whether a default device, as set by `torch.set_default_device`, is the one kind of function mode on."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return function_modes_on() and all(type(mode) is DeviceContext for mode in modes)
 
 
 def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

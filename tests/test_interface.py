@@ -268,3 +268,17 @@ def test_the_accuracy_rule_catches_wrong_results(fault):
     assert accuracy.violation(
         peer.double() if fault == "dtype" else wrong, peer, exact, accuracy.magnitude(spec, x, params)
     )
+
+
+def test_a_function_mode_sees_the_layers_but_a_default_device_keeps_the_kernels(kernels):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **(keywords or {}))
+            return 2 * result if function is F.linear else result
+
+    call = make([3, 4], device=kernels.device)
+    with fl.backend("auto"), Doubling():
+        doubled = fused(*call)
+    with torch.device("meta"):
+        y = fused(*call)
+    torch.testing.assert_close(doubled, 2 * y)

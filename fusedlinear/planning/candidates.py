@@ -56,12 +56,15 @@ def _layer_shapes(problem: Problem, device: Device, thorough: bool) -> Iterator[
             if arithmetic:
                 yield LayerStep(64, 64, 32, 4, 4, arithmetic, staged=True)
                 large = tma and has_warpgroups(device)
-                yield LayerStep(128, 128 if large else 64, 32, 8, 4, arithmetic, tma=large, staged=True)
+                # On B200 each of the six products takes tensor memory of its own.
+                width = 128 if large and device.capability == 90 else 64
+                yield LayerStep(128, width, 32, 8, 4, arithmetic, tma=large, staged=True)
     else:
         wide = loads_wide(problem.x, k) and all(loads_wide(each.weight, k) for each in problem.layers)
         narrow = (
             short == 16 and cdiv(n, 32) < device.multiprocessors
         )  # twice the programs, to occupy them all
+        narrow &= layer.weight.strides[1] == 1  # a transposed weight's lines would be too short
         yield LayerStep(short, 16 if narrow else 32, 256 if wide else 64, 2 if narrow else 4, 4)
         if rows > FEW_ROWS:
             # Without wide loads every element takes a register on its way to shared memory.
@@ -110,6 +113,15 @@ def chain_arithmetic(problem: Problem) -> str:
     return "tf32" if problem.tf32 else "split" if problem.dtype == "float32" else "native"
 
 
+def _can_reside(problem: Problem, arithmetic: str) -> bool:
+    """Whether registers have room for the next tile of x beside the hidden state."""
+    widths = [layer.outputs for layer in problem.layers]
+    if arithmetic != "native":
+        return max(widths) <= 32 or (max(widths) <= 64 and problem.depth <= 4)
+    wide = [width > 128 for width in widths]
+    return problem.depth == 1 or not any(wide) or (sum(wide) == 1 and problem.layers[0].inputs <= 64)
+
+
 def _chain_shapes(problem: Problem, device: Device) -> Iterator[ChainStep]:
     depth, inputs = problem.depth, problem.layers[0].inputs
     widest = max(layer.outputs for layer in problem.layers)
@@ -122,13 +134,12 @@ def _chain_shapes(problem: Problem, device: Device) -> Iterator[ChainStep]:
 
     # A warp must have rows of its own: Triton spreads a chained product's warps over rows alone.
     chunk = 128 if arithmetic == "native" and 64 < widest <= 128 and has_warpgroups(device) else 64
-    if arithmetic == "split" and 32 < widest <= 64 and depth <= 4 and not has_warpgroups(device):
-        chunk = 32  # there the weights' pieces pass through registers too
+    if arithmetic == "split" and 32 < widest <= 64 and depth == 4 and not has_warpgroups(device):
+        chunk = 32  # there the weights' pieces pass through registers too, and four layers' would spill
     holdable = inputs <= (128 if arithmetic == "native" else 64)
     for rows, warps in ((WARPGROUP_ROWS, 4), (2 * WARPGROUP_ROWS, 8)):
         if holdable:
-            # Loaded in place, the weights of a deep float32 chain would crowd its registers.
-            if arithmetic == "native" or widest <= 32 or (widest <= 64 and depth <= 4):
+            if _can_reside(problem, arithmetic):
                 yield ChainStep(depth, rows, chunk, warps, arithmetic, resident=True)
             if widest <= 128 or warps == 8:
                 yield ChainStep(depth, rows, chunk, warps, arithmetic)

@@ -140,7 +140,11 @@ def leaky_relu_backward(grad, z, SCALARS: tl.constexpr):
 
 @triton.jit
 def elu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
-    return tl.where(z > 0, z, expm1(z) * SCALARS[0])
+    if GRADE == FULL:
+        below = expm1(z)
+    else:  # a series where the subtraction would cancel: relative error 4e-5
+        below = tl.where(z > -0.1, z + z * z * (0.5 + z * 0.16666667), tl.exp(z) - 1)
+    return tl.where(z > 0, z, below * SCALARS[0])
 
 
 @triton.jit
@@ -185,10 +189,12 @@ def sin(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
     if GRADE == FULL:
         y = _sine(angle, 0)
     else:
-        # The instruction's error grows with the angle, and stays near zero, where r is its own sine.
-        turns = angle * 0.15915494309189535 + WHOLE - WHOLE
-        r = (angle - turns * 6.28125) - turns * 1.9353071795864769e-3
-        y = tl.where(tl.abs(r) < 0.015625, r, hardware_sin(r))
+        # The instruction is off by a float32 rounding of the angle, which shows in a large one's output.
+        if GRADE == HALF:
+            turns = angle * 0.15915494309189535 + WHOLE - WHOLE
+            angle = (angle - turns * 6.28125) - turns * 1.9353071795864769e-3
+        # It is also off by 1e-6 near zero, where an angle is its own sine.
+        y = tl.where(tl.abs(angle) < 0.015625, angle, hardware_sin(angle))
     return y
 
 

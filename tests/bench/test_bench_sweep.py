@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import signal
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -16,6 +15,7 @@ from bench_doubles import SteadyCpu
 from fusedlinear_bench import contenders, devices, provenance, run, suites, sweep
 from fusedlinear_bench.cli import main
 from fusedlinear_bench.results import load
+from support import python
 
 ROOT = Path(__file__).parents[2]
 THREE = "--rows 1,2,3 --widths 4,2 --peers eager"
@@ -199,24 +199,18 @@ def test_the_commit_is_optional_where_there_is_no_git(monkeypatch):
     assert provenance.commit() == "abc123"
 
 
-def python(*arguments, cwd):
-    paths = os.pathsep.join(str(ROOT / part) for part in (".", "kernels", "bench"))
-    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
 def test_the_module_runs_with_no_install(tmp_path):
     flags = "run --rows 8 --widths 16,4 --peers eager --seconds 0.01 --out DIR"
-    python("-m", "fusedlinear_bench", *flags.split(), cwd=tmp_path)
+    python("-m", "fusedlinear_bench", *flags.split(), cwd=tmp_path, **alone)
     assert [str(row.case) for row in load(tmp_path / "DIR").rows] == ["16-4 relu fp32, 8 rows"]
 
 
 def test_pytest_bench_saves_the_same_cases(tmp_path):
     flags = "--suite=latency --rows=2 --peers=eager --benchmark-max-time=0.001 --benchmark-json=saved.json"
-    python("-m", "pytest", str(ROOT / "bench"), "-p", "no:cacheprovider", *flags.split(), cwd=tmp_path)
+    alone = {"PYTEST_XDIST_WORKER": None, "OMP_NUM_THREADS": "1"}  # a worker may not run benchmarks
+    python(
+        "-m", "pytest", str(ROOT / "bench"), "-p", "no:cacheprovider", *flags.split(), cwd=tmp_path, **alone
+    )
     saved = json.loads((tmp_path / "saved.json").read_text())["benchmarks"]
     assert len(saved) == 6
     assert {each["group"] for each in saved} == {
