@@ -23,9 +23,7 @@ os.environ.pop("FUSEDLINEAR_BACKEND", None)
 os.environ["FUSEDLINEAR_SELF_CHECK"] = "0"  # it would put torch's result in place of a wrong kernel's
 _cache = tempfile.TemporaryDirectory()
 os.environ["FUSEDLINEAR_CACHE_DIR"] = _cache.name
-gc.set_threshold(
-    100_000
-)  # the interpreter makes objects so fast that collections would take most of its time
+gc.set_threshold(100_000)  # collections would take most of the interpreter's time
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -201,7 +201,7 @@ def test_the_commit_is_optional_where_there_is_no_git(monkeypatch):
 
 def test_the_module_runs_with_no_install(tmp_path):
     flags = "run --rows 8 --widths 16,4 --peers eager --seconds 0.01 --out DIR"
-    python("-m", "fusedlinear_bench", *flags.split(), cwd=tmp_path, **alone)
+    python("-m", "fusedlinear_bench", *flags.split(), cwd=tmp_path)
     assert [str(row.case) for row in load(tmp_path / "DIR").rows] == ["16-4 relu fp32, 8 rows"]
 
 
