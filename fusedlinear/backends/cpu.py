@@ -26,7 +26,7 @@ def block_rows(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> int | None:
     widest = max(outputs for outputs, _ in shapes)
     if spec.gated or not x.is_floating_point() or widest > WIDEST or any(0 in shape for shape in shapes):
         return None
-    if spec.depth == 1 and not (has_onednn_linear(x.dtype) and shapes[0][1] <= LONGEST_ONEDNN_SUM):
+    if sum(outputs for outputs, _ in shapes[:-1]) < shapes[-1][0]:  # copying the output would cost more
         return None
     rows = power_of_two(torch.get_num_threads() * BLOCK_BYTES // (widest * x.element_size()))
     rows = max(rows, LEAST_BLOCK_ROWS)
