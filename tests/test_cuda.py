@@ -33,7 +33,7 @@ CALLS = pytest.mark.parametrize(
 @CALLS
 @pytest.mark.parametrize("warm", [True, False])
 def test_a_call_is_captured_in_a_graph(widths, rows, dtype, warm, monkeypatch):
-    spec, x, params = make(widths, rows, "tanh", dtype, "cuda")
+    spec, x, params = make(widths, rows, "relu", dtype, "cuda")
     plain(spec, x, params)  # cuBLAS makes its handle
     if warm:
         fused(spec, x, params)

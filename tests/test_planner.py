@@ -84,3 +84,8 @@ def test_float32_gelu_is_kept_from_cublaslts_coarse_tanh():
         True,
         False,
     ]
+
+
+def test_cublaslt_never_stands_in_for_more_than_one_layer():
+    cases = problem([8, 8], 8), problem([8, 8, 8], 8), problem([8, 8], 8, gated=True)
+    assert [torch_fuses(case) for case in cases] == [True, False, False]

@@ -98,3 +98,15 @@ def test_during_capture_an_unchecked_kernel_gives_way(steps, kernels, launches, 
     assert not launches
     route.run(x, params)
     assert len(launches) == 2
+
+
+@pytest.mark.parametrize("mode", ["autocast", "tf32"])
+@pytest.mark.parametrize("widths", [[20, 40], [9, 32, 4]], ids=str)
+def test_right_kernels_pass_at_lower_precision(steps, kernels, widths, mode, request):
+    if mode == "tf32":
+        request.getfixturevalue("tf32")
+    spec, x, params = make(widths, 20, device=kernels.device)
+    with torch.autocast(kernels.device.type, torch.bfloat16, mode == "autocast"):
+        y = fused(spec, x, [param.requires_grad_() for param in params])
+    y.sum().backward()
+    assert list(steps.verdicts.values()) == [None, None]

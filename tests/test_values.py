@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fusedlinear as fl
+from fusedlinear.backends import routes
 from fusedlinear.dispatch import record
 from support import DTYPES, ELEMENTWISE, assert_accurate, assert_gradients_accurate, fused, make, plain
 
@@ -202,3 +203,11 @@ def test_cpu_rows_in_blocks(widths, activation, dtype, monkeypatch):
     with record() as calls:
         assert_accurate(spec, x.transpose(0, 1), [_relaid(param, "strided") for param in params])
     assert "blocks of 1024 rows" in calls[0].plan
+
+
+def test_a_sliced_input_keeps_its_route_over_nearby_row_counts(backend):
+    spec, x, params = make([24, 8], 64, device=backend.device)
+    x = _relaid(x, "sliced")
+    for rows in (40, 64, 33):
+        assert_accurate(spec, x[:rows], params)
+    assert len(routes._routes) == 1

@@ -55,7 +55,7 @@ def lookup(
         x.device,
         width,
         size and (2 * size // width - 1).bit_length(),
-        x.is_contiguous() or (x.shape, x.stride()),
+        x.is_contiguous() or (x.stride(), x.dim() == 2 or x.shape),
         x.data_ptr() & 15,
         x.is_neg(),
         dtype is torch.float32 and cuda_matmul_precision(),

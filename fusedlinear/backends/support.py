@@ -42,12 +42,16 @@ def _facts(device: torch.device) -> Device | tuple[str, bool]:
     return facts
 
 
+def _serves(backend: str, x: Tensor) -> bool:
+    return x.is_cuda or (x.is_cpu and backend == "triton")
+
+
 def kernel_device(backend: str, x: Tensor, params: Sequence[Tensor]) -> Device | str:
     """The facts of the device that would run this call's kernels, or why torch ops must."""
     check_backend(backend, "FUSEDLINEAR_BACKEND")
     if backend == "torch":
         return "the torch backend is chosen"
-    if not x.is_cuda and (backend == "auto" or not x.is_cpu):
+    if not _serves(backend, x):
         return refuse(backend, f"x is on {x.device.type}")
     if dtype_name(x.dtype) not in BYTES:
         return refuse(backend, f"x has dtype {x.dtype}")

@@ -61,10 +61,8 @@ def _layer_shapes(problem: Problem, device: Device, thorough: bool) -> Iterator[
                 yield LayerStep(128, width, 32, 8, 4, arithmetic, tma=large, staged=True)
     else:
         wide = loads_wide(problem.x, k) and all(loads_wide(each.weight, k) for each in problem.layers)
-        narrow = (
-            short == 16 and cdiv(n, 32) < device.multiprocessors
-        )  # twice the programs, to occupy them all
-        narrow &= layer.weight.strides[1] == 1  # a transposed weight's lines would be too short
+        # Narrow tiles make enough programs for every multiprocessor, but cut a transposed weight too fine.
+        narrow = short == 16 and cdiv(n, 32) < device.multiprocessors and layer.weight.strides[1] == 1
         yield LayerStep(short, 16 if narrow else 32, 256 if wide else 64, 2 if narrow else 4, 4)
         if rows > FEW_ROWS:
             # Without wide loads every element takes a register on its way to shared memory.

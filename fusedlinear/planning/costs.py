@@ -197,9 +197,10 @@ def _chain_clocks(problem: Problem, step: ChainStep, device: Device) -> float:
 
 
 def torch_fuses(problem: Problem) -> bool:
-    """Whether cuBLASLt applies the activation itself. Its GELU is too coarse for float32."""
-    layer, names = problem.layers[0], {2: ("relu", "gelu_tanh"), 4: ("relu",), 8: ()}[BYTES[problem.dtype]]
-    return not problem.gated and layer.bias is not None and layer.activation.name in names
+    """Whether this is one layer whose activation cuBLASLt applies. Its GELU is too coarse for float32."""
+    layer, *others = problem.layers
+    names = {2: ("relu", "gelu_tanh"), 4: ("relu",), 8: ()}[BYTES[problem.dtype]]
+    return not others and layer.bias is not None and layer.activation.name in names
 
 
 def _torch_estimate(problem: Problem, device: Device) -> tuple[float, int, float]:

@@ -68,7 +68,7 @@ class ChainBackwardRunner:
     def __init__(
         self, problem: Problem, plan: BackwardPlan, device: Device, grad: Layout, wanted: tuple[bool, ...]
     ) -> None:
-        self.problem, self.tile_rows, self.wants_x = problem, plan.step.rows, wanted[0]
+        self.tile_rows, self.wants_x = plan.step.rows, wanted[0]
         self.k = problem.layers[0].inputs
         self.weights, self.biases = pickers(problem)
         strides = strides_argument(grad, problem.layers[-1].outputs), strides_argument(problem.x, self.k)
@@ -105,16 +105,8 @@ class ChainBackwardRunner:
         grad_x = x.new_empty(x.shape) if self.wants_x else None
 
         def arguments(with_x: bool, partials: Tensor, tail: tuple[Any, ...]) -> tuple[Any, ...]:
-            return (
-                grad,
-                x,
-                grad_x if with_x else None,
-                partials,
-                self.weights(flat),
-                self.biases(flat),
-                rows,
-                *tail,
-            )
+            target = grad_x if with_x else None
+            return grad, x, target, partials, self.weights(flat), self.biases(flat), rows, *tail
 
         # The partial sums take no more memory than the hidden activations that eager would have kept.
         programs = min(
