@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from support import assert_accurate, assert_gradients_accurate, assert_within, fused, make, plain
 
 from fusedlinear.backends import support, torch_ops
 from fusedlinear.dispatch import record
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import TorchStep
+from support import assert_accurate, assert_gradients_accurate, assert_within, fused, make, plain
 
 pytestmark = pytest.mark.kernels
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
