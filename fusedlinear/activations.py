@@ -33,7 +33,7 @@ class Kind:
 
     apply: Callable[..., Tensor]
     apply_in_place: Callable[..., Tensor]
-    backward: Callable[..., Tensor] | None = None  # (gradient, saved), itself differentiable
+    backward: Callable[..., Tensor]  # (gradient, saved), itself differentiable
     saves: Literal["output", "sum"] | None = None  # what `backward` reads
     instructions: int = 1  # per element on a GPU, for the planner's estimates
     module: type[nn.Module] | None = None
@@ -174,6 +174,8 @@ TABLE: dict[str, Kind] = {
     "softmax": Kind(
         lambda z: z.softmax(-1),
         lambda z: z.softmax(-1),
+        lambda grad, y: y * (grad - (grad * y).sum(-1, keepdim=True)),
+        saves="output",
         instructions=16,
         module=nn.Softmax,
         functions=(torch.softmax, F.softmax, Tensor.softmax),
@@ -183,6 +185,8 @@ TABLE: dict[str, Kind] = {
     "log_softmax": Kind(
         lambda z: z.log_softmax(-1),
         lambda z: z.log_softmax(-1),
+        lambda grad, y: grad - y.exp() * grad.sum(-1, keepdim=True),
+        saves="output",
         instructions=16,
         module=nn.LogSoftmax,
         functions=(torch.log_softmax, F.log_softmax, Tensor.log_softmax),
@@ -217,7 +221,6 @@ class Activation(NamedTuple):
     def backward(self, grad: Tensor, saved: Tensor | None) -> Tensor:
         """The gradient of the sum, from the output's gradient and what `kind.saves` names."""
         backward = TABLE[self.name].backward
-        assert backward is not None, "only elementwise activations are differentiated here"
         return backward(grad) if saved is None else backward(grad, saved, *self.scalars)
 
     def __str__(self) -> str:

@@ -58,17 +58,29 @@ def gradients(ctx: Any, grad: Tensor | None, grad_sums: Sequence[Tensor | None])
             else torch_ops.chain_gradients(*arguments)
         )
 
-    flags = spec.pairs(wanted[1:])
-    x, weights, saved = tensors[0], tensors[1 : 1 + len(flags)], tensors[1 + len(flags) :]
-    needs = (*[wanted[0] or weight for weight, _ in flags], *[bool(bias) for _, bias in flags])
+    branches = len(spec.activations)
+    x, weights, saved = tensors[0], tensors[1 : 1 + branches], tensors[1 + branches :]
+    derivative = (spec.activations[0], _needs(spec, wanted), grad, saved)
     if saved and not given and _kernels_apply(grad):
-        found = backward.layer_derivative(ctx.backend, spec.activations[0], needs, grad, saved)
+        found = backward.layer_derivative(ctx.backend, *derivative)
     else:
-        found = torch_ops.layer_derivative(spec.activations[0], needs, grad, saved, grad_sums)
+        found = torch_ops.layer_derivative(*derivative, grad_sums)
+    return _products(spec, wanted, found, x, weights)
 
+
+def _needs(spec: Spec, wanted: Sequence[bool]) -> tuple[bool, ...]:
+    """Which results of `layer_derivative` the `wanted` gradients rest on."""
+    flags = spec.pairs(wanted[1:])
+    return (*[wanted[0] or weight for weight, _ in flags], *[bool(bias) for _, bias in flags])
+
+
+def _products(
+    spec: Spec, wanted: Sequence[bool], found: Sequence[Tensor | None], x: Tensor, weights: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """One layer's gradients, from what `layer_derivative` found."""
     grad_x, result = None, []
     for (wants_weight, wants_bias), weight, dz, db in zip(
-        flags, weights, found, found[len(flags) :], strict=False
+        spec.pairs(wanted[1:]), weights, found, found[len(weights) :], strict=False
     ):
         if dz is not None and wanted[0]:
             grad_x = dz @ weight if grad_x is None else grad_x + dz @ weight
@@ -78,11 +90,14 @@ def gradients(ctx: Any, grad: Tensor | None, grad_sums: Sequence[Tensor | None])
 
 
 def recomputed_gradients(
-    spec: Spec, wanted: Sequence[bool], grad: Tensor, inputs: Sequence[Tensor]
+    spec: Spec, wanted: Sequence[bool], grad: Tensor, x: Tensor, *params: Tensor
 ) -> list[Tensor | None]:
-    """The gradients of any call from its inputs alone, by torch's own autograd."""
-    pull_back = torch.func.vjp(lambda x, *params: torch_ops.forward(spec, x, params), *inputs)[1]
-    return [each if flag else None for each, flag in zip(pull_back(grad), wanted, strict=True)]
+    """The gradients of any call from its inputs alone. torch 2.11 cannot trace `torch.func.vjp` here."""
+    if not spec.gated:
+        return torch_ops.chain_gradients(spec, wanted, grad, x, params)
+    sums = torch_ops.forward_keeping_sums(spec, x, params)[1:]
+    found = torch_ops.layer_derivative(spec.activations[0], _needs(spec, wanted), grad, sums)
+    return _products(spec, wanted, found, x, [weight for weight, _ in spec.pairs(params)])
 
 
 class Fused(torch.autograd.Function):

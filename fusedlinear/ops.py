@@ -81,7 +81,7 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     found: list[Tensor | None]
     if ctx.recompute:
-        found = autograd.recomputed_gradients(ctx.spec, ctx.wanted, grads[0], ctx.saved_tensors)
+        found = autograd.recomputed_gradients(ctx.spec, ctx.wanted, grads[0], *ctx.saved_tensors)
     elif ctx.spec.depth > 1 and not torch.is_grad_enabled():
         x, *params = ctx.saved_tensors
         results = iter(_chain_backward(grads[0], x, params, *_fields(ctx.spec), list(ctx.wanted)))

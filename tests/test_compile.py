@@ -1,6 +1,7 @@
 """torch.compile, torch.export and the operators that they see."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -119,6 +120,21 @@ def test_opcheck_forward(backend, widths, options, keep_sums):
         keep_sums,
     )
     assert set(torch.library.opcheck(torch.ops.fusedlinear.forward, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("widths", "options"),
+    [
+        ([5, 7], {"activation": "gelu"}),
+        ([5, 7], {"activation": "silu", "gated": True}),
+        ([5, 7, 3], {"activation": "tanh", "output": "softmax"}),
+        ([5, 7, 3], {"activation": "elu", "output": "log_softmax"}),
+    ],
+    ids=["layer", "gated", "softmax", "log_softmax"],
+)
+def test_an_operator_traced_for_inference_has_right_gradients(backend, widths, options):
+    spec, x, params = make(widths, (2, 3), device=backend.device, **options)
+    assert_gradients_accurate(spec, x, params, function=partial(ops.forward, training=False))
 
 
 def test_opcheck_chain_backward(backend):

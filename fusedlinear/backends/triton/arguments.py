@@ -38,9 +38,9 @@ def strides_argument(layout: Layout, width: int) -> tuple[Any, ...]:
 
 def device_activation(activation: Activation) -> epilogue.Activation:
     """The device functions of an activation's elementwise part."""
-    name = activation.name if activation.kind.elementwise else IDENTITY.name
+    name, scalars = part = activation if activation.kind.elementwise else IDENTITY
     functions = getattr(activations, name), getattr(activations, f"{name}_backward")
-    return epilogue.Activation(*functions, activation.scalars, activation.kind.saves or "")
+    return epilogue.Activation(*functions, scalars, part.kind.saves or "")
 
 
 def pickers(problem: Problem) -> list[Callable[[tuple[Any, ...]], Any]]:
