@@ -6,6 +6,7 @@ import torch
 import fusedlinear as fl
 from fusedlinear.backends.problems import problem_of
 from fusedlinear.backends.support import kernel_device
+from fusedlinear.dispatch import record
 from fusedlinear.planning import candidates
 from fusedlinear.planning.plans import LayerStep
 from support import assert_accurate, assert_gradients_accurate, assert_within, fused, make, plain, run_plan
@@ -111,6 +112,18 @@ def test_a_chains_backward_pass_runs_on_chip(kernels, launches, widths, dtype, w
     }[wanted]
     assert_gradients_accurate(spec, x, params, flags)
     assert "chain_backward" in launches or (CUDA and torch.cuda.get_device_capability()[0] not in (9, 10))
+
+
+def test_a_chain_with_guarded_tiles_is_right_both_ways(kernels, launches, monkeypatch):
+    from fusedlinear.backends.triton import driver
+
+    facts = driver.device_facts(kernels.device)._replace(hoards_tensor_memory=True, multiprocessors=1)
+    monkeypatch.setattr(driver, "device_facts", lambda device: facts)
+    spec, x, params = make([20, 32, 32, 3], 1667, "tanh", f16, kernels.device)
+    with record() as calls:
+        assert_accurate(spec, x, params)
+    assert_gradients_accurate(spec, x, params, [True] * (1 + len(params)))
+    assert "resident" in calls[0].plan and "chain_backward" in launches
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def _layer_shapes(problem: Problem, device: Device, thorough: bool) -> Iterator[
     rows, layer = problem.rows, problem.layers[0]
     k, n = layer.inputs, layer.outputs
     tma = device.capability >= 90 and n * BYTES[problem.dtype] % ALIGNMENT == 0 and n >= 64
-    tma &= rows <= MOST_TMA_ROWS and rows * k * n >= TMA_FROM
+    tma &= rows <= MOST_TMA_ROWS and rows * k * n >= TMA_FROM and not device.emulates_tma
     short = 16 if rows <= 16 else 32
 
     if problem.dtype == "float64":

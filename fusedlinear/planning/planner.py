@@ -88,7 +88,7 @@ def backward_plan(problem: Problem, device: Device) -> BackwardPlan | None:
         step = ChainStep(problem.depth, 2 * WARPGROUP_ROWS, step.chunk, 8)
         most_saved, most_gradients = (208, 12288) if widest == 64 else (256, 18432)
     else:
-        most_saved, most_gradients = (144, 6144) if widest == 64 else (0, 0)
+        most_saved, most_gradients = (144, 5120) if widest == 64 else (0, 0)
     if sum(n for _, n in shapes) > most_saved or (widest == 128 and problem.depth > 2):
         return None
 

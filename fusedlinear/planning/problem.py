@@ -25,6 +25,8 @@ class Device(NamedTuple):
     capability: int  # 90 for sm_90
     multiprocessors: int
     shared_bytes: int  # the most that one program may use
+    emulates_tma: bool = False  # each TMA load would be a call into the driver's own code
+    hoards_tensor_memory: bool = False  # each product in a loop would keep its own
 
 
 H100 = Device("H100", 90, 132, 232448)

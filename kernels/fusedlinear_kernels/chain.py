@@ -35,6 +35,7 @@ class Chain(NamedTuple):
     resident: bool  # the weights stay on chip, and a program walks over many tiles
     streamed: bool  # the first layer's inputs go by in a pipelined loop
     softmax: str  # "softmax", "log_softmax" or ""
+    guarded: bool  # each tile runs inside an `if` that always holds, so that its products share tensor memory
 
 
 @triton.jit
@@ -187,7 +188,8 @@ def chain(x, y, weights, biases, rows: tl.int64, x_strides, LAYERS: tl.constexpr
         for tile in range(first, tl.cdiv(rows, CHAIN.rows).to(tl.int32), stride):
             # The next tile loads while this one is computed. Done by hand, this serves odd widths too.
             ahead = _load_chunks(x, x_strides, span(tile + stride, CHAIN.rows, rows, False), LAYERS[0].inputs)
-            _run_tile(state, y, held, biases, span(tile, CHAIN.rows, rows, False), LAYERS, CHAIN)
+            if not CHAIN.guarded or tl.cast(tile, tl.int64) * CHAIN.rows < rows:
+                _run_tile(state, y, held, biases, span(tile, CHAIN.rows, rows, False), LAYERS, CHAIN)
             state = ahead
     else:
         _run_tile(state, y, weights, biases, down, LAYERS, CHAIN)

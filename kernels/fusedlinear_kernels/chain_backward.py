@@ -80,6 +80,35 @@ def _store_totals(row, totals, LAYER: tl.constexpr, PLACES: tl.constexpr):
         store(row + PLACES.bias, totals[1], outputs, span(0, totals[1].shape[1], 1, False), 1)
 
 
+@triton.jit
+def _run_tile(
+    totals, grad, x, grad_x, held, biases, down, grad_strides, x_strides,
+    LAYERS: tl.constexpr, CHAIN: tl.constexpr, LOWEST: tl.constexpr,
+):  # fmt: skip
+    """Stores the tile's gradient of x, and returns the totals with its share added."""
+    DEPTH: tl.constexpr = len(LAYERS)
+    features, outputs = chunk_span(LAYERS[0].inputs, 0), chunk_span(LAYERS[DEPTH - 1].outputs, 0)
+    g = load(grad, down, outputs, grad_strides[0], grad_strides[1])
+    state = load(x, down, features, x_strides[0], x_strides[1])
+    inputs, saved = _recompute(state, held, biases, LAYERS, CHAIN, LOWEST)
+
+    # From the last layer down to the lowest whose gradients this launch finds.
+    updated = ()
+    for at in tl.static_range(DEPTH - 1, -1, -1):
+        if at < LOWEST:
+            updated = (totals[at],) + updated
+        else:
+            g = LAYERS[at].activation.backward(widen(g), widen(saved[at]), LAYERS[at].activation.scalars)
+            g = tl.where(chunk_span(LAYERS[at].outputs, 0)[2][None, :], g, 0.0)
+            updated = (_add_to_totals(totals[at], g, inputs[at], CHAIN),) + updated
+            g = _product(operand(g, CHAIN), transposed(held[at][0][0]), CHAIN)
+            if at > LOWEST:  # without this the Hopper assembler runs every product's steps one by one
+                g = packed(cast(g, CHAIN.dtype))
+    if grad_x is not None:
+        store(grad_x, g, down, features, LAYERS[0].inputs.size)
+    return updated
+
+
 @triton.jit(do_not_specialize=["rows"])
 def chain_backward(
     grad, x, grad_x, partials, weights, biases, rows: tl.int64, grad_strides, x_strides,
@@ -92,28 +121,12 @@ def chain_backward(
     for at in tl.static_range(DEPTH):
         totals += (_no_totals(LAYERS[at]),)
 
-    features, outputs = chunk_span(LAYERS[0].inputs, 0), chunk_span(LAYERS[DEPTH - 1].outputs, 0)
     for tile in range(tl.program_id(0), tl.cdiv(rows, CHAIN.rows).to(tl.int32), tl.num_programs(0)):
-        down = span(tile, CHAIN.rows, rows, False)
-        g = load(grad, down, outputs, grad_strides[0], grad_strides[1])
-        state = load(x, down, features, x_strides[0], x_strides[1])
-        inputs, saved = _recompute(state, held, biases, LAYERS, CHAIN, LOWEST)
-
-        # From the last layer down to the lowest whose gradients this launch finds.
-        updated = ()
-        for at in tl.static_range(DEPTH - 1, -1, -1):
-            if at < LOWEST:
-                updated = (totals[at],) + updated
-            else:
-                g = LAYERS[at].activation.backward(widen(g), widen(saved[at]), LAYERS[at].activation.scalars)
-                g = tl.where(chunk_span(LAYERS[at].outputs, 0)[2][None, :], g, 0.0)
-                updated = (_add_to_totals(totals[at], g, inputs[at], CHAIN),) + updated
-                g = _product(operand(g, CHAIN), transposed(held[at][0][0]), CHAIN)
-                if at > LOWEST:  # without this the Hopper assembler runs every product's steps one by one
-                    g = packed(cast(g, CHAIN.dtype))
-        totals = updated
-        if grad_x is not None:
-            store(grad_x, g, down, features, LAYERS[0].inputs.size)
+        if not CHAIN.guarded or tl.cast(tile, tl.int64) * CHAIN.rows < rows:
+            down = span(tile, CHAIN.rows, rows, False)
+            totals = _run_tile(
+                totals, grad, x, grad_x, held, biases, down, grad_strides, x_strides, LAYERS, CHAIN, LOWEST
+            )
 
     for at in tl.static_range(DEPTH):
         _store_totals(partials + tl.program_id(0) * ROW_LENGTH, totals[at], LAYERS[at], PLACES[at])

@@ -23,7 +23,7 @@ from fusedlinear_kernels import chain, chain_backward
 from fusedlinear_kernels.constants import constant
 
 
-def _constants(problem: Problem, step: ChainStep, narrow_output: bool) -> tuple[Any, Any]:
+def _constants(problem: Problem, step: ChainStep, device: Device, narrow_output: bool) -> tuple[Any, Any]:
     layers = []
     for at, each in enumerate(problem.layers, 1):
         inputs = chain.Axis(
@@ -34,9 +34,8 @@ def _constants(problem: Problem, step: ChainStep, narrow_output: bool) -> tuple[
         layers.append(chain.Layer(inputs, outputs, *strides, device_activation(each.activation)))
     last = problem.layers[-1].activation
     softmax = "" if last.kind.elementwise else last.name
-    form = chain.Chain(
-        step.rows, getattr(tl, problem.dtype), step.arithmetic, step.resident, step.streamed, softmax
-    )
+    dtype, guarded = getattr(tl, problem.dtype), device.hoards_tensor_memory
+    form = chain.Chain(step.rows, dtype, step.arithmetic, step.resident, step.streamed, softmax, guarded)
     return constant(tuple(layers)), constant(form)
 
 
@@ -46,7 +45,7 @@ def chain_runner(
     """A function of x and the parameters that returns (output,). It is the hot path of small batches."""
     kernel = Kernel(chain.chain, device, step.warps, step.stages)
     k, n, dtype = problem.layers[0].inputs, problem.layers[-1].outputs, torch_dtype(problem.dtype)
-    tail = (strides_argument(problem.x, k), *_constants(problem, step, narrow_output=True))
+    tail = (strides_argument(problem.x, k), *_constants(problem, step, device, narrow_output=True))
     weights, biases = pickers(problem)
     tile_rows, resident = step.rows, step.resident
 
@@ -72,7 +71,7 @@ class ChainBackwardRunner:
         self.k = problem.layers[0].inputs
         self.weights, self.biases = pickers(problem)
         strides = strides_argument(grad, problem.layers[-1].outputs), strides_argument(problem.x, self.k)
-        constants = _constants(problem, plan.step, narrow_output=False)
+        constants = _constants(problem, plan.step, device, narrow_output=False)
 
         # The wanted gradients lie one after another in a row of partial sums.
         self.sizes: list[int] = []

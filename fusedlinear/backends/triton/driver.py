@@ -45,7 +45,15 @@ def device_facts(device: torch.device) -> Device:
             raise KernelError(f"x is on {device}, and Triton runs on CUDA tensors")
         properties = driver.active.utils.get_device_properties(driver.active.get_current_device())
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"sm_{target.arch}"
-    return Device(name, target.arch, properties["multiprocessor_count"], properties["max_shared_mem"])
+    return Device(
+        name,
+        target.arch,
+        properties["multiprocessor_count"],
+        properties["max_shared_mem"],
+        # Old releases address TMA loads to a cluster, which sm_120 emulates with gigabytes of memory.
+        emulates_tma=target.arch // 10 == 12 and VERSION.startswith("3.6."),
+        hoards_tensor_memory=target.arch // 10 == 10 and VERSION.startswith(("3.6.", "3.7.")),
+    )
 
 
 def on_device(device: torch.device) -> torch.cuda.device:
