@@ -24,13 +24,13 @@ test-oldest: $(VENV)-oldest/.dev
 	$(PYTHON) -m venv $*
 
 $(VENV)/.run: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(VENV)/bin/python -m pip install -q -e .
+	$(VENV)/bin/python -m pip install -q --no-compile -e .
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(VENV)/bin/python -m pip install -q -e ".[test,models,lint]"
+	$(VENV)/bin/python -m pip install -q --no-compile -e ".[test,models,lint]"
 	touch $@ $(VENV)/.run
 
 $(VENV)-oldest/.dev: pyproject.toml | $(VENV)-oldest/pyvenv.cfg
-	$(VENV)-oldest/bin/python -m pip install -q -e ".[test]" "torch==2.11.*" "numpy<2.4"
+	$(VENV)-oldest/bin/python -m pip install -q --no-compile -e ".[test]" "torch==2.11.*" "numpy<2.4"
 	touch $@

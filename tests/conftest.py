@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import fusedlinear as fl
+import quick_interpreter
 from fusedlinear import settings as library_settings
 from fusedlinear import winners
 from fusedlinear.backends import routes
@@ -19,6 +20,8 @@ CUDA = torch.cuda.is_available()
 TRITON = importlib.util.find_spec("triton") is not None
 if not CUDA:
     os.environ["TRITON_INTERPRET"] = "1"
+    if TRITON:
+        quick_interpreter.install()
 os.environ.pop("FUSEDLINEAR_BACKEND", None)
 os.environ["FUSEDLINEAR_SELF_CHECK"] = "0"  # it would put torch's result in place of a wrong kernel's
 _cache = tempfile.TemporaryDirectory()

@@ -102,7 +102,7 @@ def test_every_candidate_is_exact_on_small_integers(kernels, name):
     ids=str,
 )
 def test_a_chains_backward_pass_runs_on_chip(kernels, launches, widths, dtype, wanted):
-    spec, x, params = make(widths, 700, "relu" if dtype == f16 else "tanh", dtype, kernels.device)
+    spec, x, params = make(widths, 1100, "relu" if dtype == f16 else "tanh", dtype, kernels.device)
     flags = {
         "all": [True] * (1 + len(params)),
         "weights": [False] + [param.dim() == 2 for param in params],
