@@ -34,6 +34,7 @@ OTHER_FORMS = [
     Case(256, (512, 512), "tanh"),
     Case(256, (64, 64), "sigmoid", dtype="float64"),
     Case(4096, (400, 120, 84, 10), output_activation="softmax", dtype="bfloat16"),
+    Case(2**18, (784, 64, 10)),
     Case(8192, (768, 3072), "gelu", dtype="bfloat16", mode="train"),
     Case(8192, (512, 1024), "silu", dtype="bfloat16", mode="train", gated=True),
 ]

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from importlib.metadata import version
 
 import pytest
 
@@ -24,9 +25,12 @@ def probe(gpu, what):
 
 
 def known_spill(gpu, case):
-    """The bytes that a thread is known to spill. Each of these kernels takes all 255 registers."""
-    if case.widths[1:3] == (256, 256) and case.dtype == "bfloat16" and GPUS[gpu][0] not in (90, 100):
-        return 192
+    """The bytes that a thread is known to spill, as docs/architecture.md lists them."""
+    capability, triton_3_9 = GPUS[gpu][0], version("triton").startswith("3.9.")
+    if case.widths[1:3] == (256, 256) and case.dtype == "bfloat16":
+        return {80: 192, 89: 200 if triton_3_9 else 192, 90: 88 * triton_3_9, 100: 0, 120: 192}[capability]
+    if triton_3_9 and (capability, case.widths, case.dtype) == (100, (2, 20, 20, 20, 1), "bfloat16"):
+        return 8
     if case.train and len(case.widths) > 2 and 128 in case.widths:
         return 32
     return 0

@@ -60,6 +60,23 @@ def test_a_16_bit_chain_of_eight_layers_up_to_256_wide_is_one_launch(device, inp
     assert len(planner.plan(problem([min(inputs, 8192), *sizes], 2**power), device, True)) == 1
 
 
+@pytest.mark.parametrize("sizes", [[128, 128, 128], [64, 128, 128, 16], [64] * 7], ids=str)
+def test_float32_chains_that_would_spill_without_warpgroups_are_cut(sizes):
+    a100, case = Device("a100", *GPUS["a100"]), problem(sizes, 2**18, "float32")
+    assert len(planner.plan(case, H100, True)) == 1 < len(planner.plan(case, a100, True))
+
+
+def test_plans_avoid_what_old_tritons_build_badly_for_blackwell():
+    def text(case, gpu, **quirks):
+        return describe(case, planner.plan(case, Device(gpu, *GPUS[gpu], **quirks), True))
+
+    chain, layer = problem([784, 128, 10], 2**18, "float32"), problem([1024, 4096], 8192)
+    assert "chain of 2" in text(chain, "b200")
+    assert "chain of 2" not in text(chain, "b200", hoards_tensor_memory=True)
+    assert "tma" in text(layer, "rtx5090")
+    assert "tma" not in text(layer, "rtx5090", emulates_tma=True)
+
+
 @pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.name)
 def test_float32_is_split_only_where_that_can_win(device):
     (step,) = planner.plan(problem([4096, 4096], 4096, "float32"), device)

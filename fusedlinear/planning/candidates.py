@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusedlinear.planning.costs import WARPGROUP_ROWS, has_warpgroups, loads_wide, shared_bytes, split_pays
+from fusedlinear.planning.costs import (
+    WARPGROUP_ROWS,
+    has_warpgroups,
+    loads_wide,
+    padded_shapes,
+    shared_bytes,
+    split_pays,
+)
 from fusedlinear.planning.plans import SMALLEST_K, ChainStep, LayerStep
 from fusedlinear.planning.problem import ALIGNMENT, BYTES, Device, Problem, cdiv, power_of_two
 
@@ -127,14 +134,15 @@ def _chain_shapes(problem: Problem, device: Device) -> Iterator[ChainStep]:
     if problem.dtype == "float32" and problem.rows <= MOST_VECTOR_ROWS:
         step = ChainStep(depth, 1, 32, 8 if widest > 32 else 4, "vector", streamed=inputs > WIDEST_HIDDEN)
         yield step if _blocks(problem, step) <= MOST_BLOCKS else replace(step, chunk=64)
+    holdable = inputs <= (128 if arithmetic == "native" else 64)
     if arithmetic != "native" and widest > WIDEST_SPLIT_HIDDEN:
         return
 
     # A warp must have rows of its own: Triton spreads a chained product's warps over rows alone.
     chunk = 128 if arithmetic == "native" and 64 < widest <= 128 and has_warpgroups(device) else 64
-    if arithmetic == "split" and 32 < widest <= 64 and depth == 4 and not has_warpgroups(device):
-        chunk = 32  # there the weights' pieces pass through registers too, and four layers' would spill
-    holdable = inputs <= (128 if arithmetic == "native" else 64)
+    crowded = not holdable or (32 < widest <= 64 and depth == 4)
+    if arithmetic == "split" and crowded and not has_warpgroups(device):
+        chunk = 32  # fewer of the weights' pieces at a time
     for rows, warps in ((WARPGROUP_ROWS, 4), (2 * WARPGROUP_ROWS, 8)):
         if holdable:
             if _can_reside(problem, arithmetic):
@@ -144,7 +152,7 @@ def _chain_shapes(problem: Problem, device: Device) -> Iterator[ChainStep]:
         elif widest <= 128 or warps == 8:
             # Casting x would put a pipelined product's left operand in registers (see above).
             for stages in (3, 2, 1) if problem.x.dtype == problem.dtype else (1,):
-                yield ChainStep(depth, rows, 64, warps, arithmetic, streamed=True, stages=stages)
+                yield ChainStep(depth, rows, min(chunk, 64), warps, arithmetic, streamed=True, stages=stages)
     if holdable and widest <= 32 and arithmetic == "native":  # taller tiles keep enough bytes in flight
         yield ChainStep(depth, 2 * WARPGROUP_ROWS, chunk, 4, resident=True)
 
@@ -155,6 +163,18 @@ def _blocks(problem: Problem, step: ChainStep) -> int:
         for at, layer in enumerate(problem.layers)
     ]
     return sum(counts) * (4 if step.arithmetic == "split" else 1)  # six products, but they share layouts
+
+
+def _has_room(problem: Problem, step: ChainStep, device: Device) -> bool:
+    """Whether registers and tensor memory hold a float32 chain's tensor-core operands."""
+    if step.arithmetic in ("native", "vector") or step.resident:
+        return True
+    if has_warpgroups(device):
+        six_wide_sums = step.streamed and step.arithmetic == "split" and problem.layers[0].outputs > 64
+        return not (six_wide_sums and device.hoards_tensor_memory)
+    # Without warpgroups the weights pass through registers, and more than these spill by the kilobyte.
+    weights = sum(k * n for k, n in padded_shapes(step, problem)[step.streamed :])
+    return weights <= 80 * 64 if step.streamed else weights <= 96 * 64 and problem.depth <= 2
 
 
 def chain_steps(problem: Problem, device: Device) -> list[ChainStep]:
@@ -170,6 +190,7 @@ def chain_steps(problem: Problem, device: Device) -> list[ChainStep]:
         step
         for step in _chain_shapes(problem, device)
         if _blocks(problem, step) <= MOST_BLOCKS
+        and _has_room(problem, step, device)
         and shared_bytes(problem, step, device) <= device.shared_bytes
     ]
     if problem.depth == 1 and problem.layers[0].activation.kind.elementwise and not problem.needs_cast:

@@ -72,7 +72,7 @@ def _buffers(stages: int, rows: int, device: Device) -> int:
     return stages if has_warpgroups(device) and rows >= WARPGROUP_ROWS else max(stages - 1, 1)
 
 
-def _padded(step: ChainStep, problem: Problem) -> list[tuple[int, int]]:
+def padded_shapes(step: ChainStep, problem: Problem) -> list[tuple[int, int]]:
     return [(sum(step.chunks(each.inputs)), sum(step.chunks(each.outputs))) for each in problem.layers]
 
 
@@ -91,7 +91,7 @@ def shared_bytes(problem: Problem, step: LayerStep | ChainStep, device: Device) 
         converted = elements * operand * (step.arithmetic != "native" and not step.staged)
         return pipeline + converted + step.tma * step.m * step.n // 2 * size + slack
 
-    shapes = _padded(step, problem)
+    shapes = padded_shapes(step, problem)
     x = 0 if step.streamed else step.rows * shapes[0][0] * operand
     y = step.rows * min(step.chunk, shapes[-1][1]) * size
     if step.resident:
@@ -169,7 +169,7 @@ def _layer_clocks(problem: Problem, step: LayerStep, device: Device) -> float:
 
 
 def _chain_clocks(problem: Problem, step: ChainStep, device: Device) -> float:
-    shapes, size = _padded(step, problem), BYTES[problem.dtype]
+    shapes, size = padded_shapes(step, problem), BYTES[problem.dtype]
     weights = sum(k * n for k, n in shapes)
     multiply = step.rows * weights / _multiply_rate(problem, step.arithmetic, device) / 0.75
     split = SPLIT_INSTRUCTIONS * (step.arithmetic == "split")
