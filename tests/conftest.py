@@ -1,8 +1,12 @@
-"""With no GPU the kernels run in Triton's interpreter, which must be chosen before Triton is imported."""
+"""The kernels run on the GPU; or with none, in Triton's interpreter; or with `--emulate`, in the emulator.
+
+The choice is made once for a process, before Triton is imported.
+"""
 
 import gc
 import importlib.util
 import os
+import shutil
 import tempfile
 from typing import NamedTuple
 
@@ -12,16 +16,15 @@ from hypothesis import HealthCheck, settings
 
 import fusedlinear as fl
 import quick_interpreter
+from emulator import EmulatedGpu
 from fusedlinear import settings as library_settings
 from fusedlinear import winners
-from fusedlinear.backends import routes
+from fusedlinear.backends import routes, support
+from support import interpreted
 
 CUDA = torch.cuda.is_available()
+EMULATOR = pytest.StashKey[EmulatedGpu]()
 TRITON = importlib.util.find_spec("triton") is not None
-if not CUDA:
-    os.environ["TRITON_INTERPRET"] = "1"
-    if TRITON:
-        quick_interpreter.install()
 os.environ.pop("FUSEDLINEAR_BACKEND", None)
 os.environ["FUSEDLINEAR_SELF_CHECK"] = "0"  # it would put torch's result in place of a wrong kernel's
 _cache = tempfile.TemporaryDirectory()
@@ -43,6 +46,11 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail, not skip, if there is no GPU")
+    parser.addoption(
+        "--emulate",
+        choices=["h100", "a100"],
+        help="compile the kernels for this GPU, and run them in the emulator",
+    )
 
 
 def pytest_configure(config):
@@ -50,6 +58,22 @@ def pytest_configure(config):
         CUDA and TRITON and not os.environ.get("TRITON_INTERPRET")
     ):
         raise pytest.UsageError("--require-cuda: this needs a CUDA GPU, Triton, and TRITON_INTERPRET unset")
+    if gpu := config.getoption("--emulate"):
+        if CUDA:
+            raise pytest.UsageError("--emulate: hide the real GPU first, with CUDA_VISIBLE_DEVICES=''")
+        if not (TRITON and shutil.which("cc")):
+            raise pytest.UsageError("--emulate: this needs Triton and a C compiler")
+        os.environ.pop("TRITON_INTERPRET", None)
+        config.stash[EMULATOR] = EmulatedGpu(gpu)
+    elif not CUDA:
+        os.environ["TRITON_INTERPRET"] = "1"
+        if TRITON:
+            quick_interpreter.install()
+
+
+def pytest_collection_finish(session):
+    if EMULATOR in session.config.stash:
+        session.config.stash[EMULATOR].skip_old_objects()
 
 
 def pytest_runtest_setup(item):
@@ -65,6 +89,29 @@ def fresh_library():
     routes.forget()
     winners._loaded.clear()
     library_settings._warned.clear()
+
+
+@pytest.fixture
+def emulator(request):
+    """The emulated GPU, for tests that need it. Mark them `emulated`, so that CI runs them."""
+    if EMULATOR not in request.config.stash:
+        pytest.skip("needs --emulate")
+    return request.config.stash[EMULATOR]
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """`pretend(multiprocessors=2)` changes those facts of the GPU for the rest of the test."""
+    from fusedlinear.backends.triton import driver
+
+    def change(**facts):
+        before = driver.device_facts
+        monkeypatch.setattr(driver, "device_facts", lambda device: before(device)._replace(**facts))
+        support._facts.cache_clear()
+        routes.forget()
+
+    yield change
+    support._facts.cache_clear()
 
 
 @pytest.fixture
@@ -85,10 +132,10 @@ def launches(monkeypatch):
         keep(kernel, *arguments)
         kernel.launch = counted(kernel, kernel.launch)
 
-    if CUDA:
-        monkeypatch.setattr(Kernel, "_keep", keep_counting)
-    else:
+    if interpreted():
         monkeypatch.setattr(Kernel, "_first_launch", lambda kernel, *a: counted(kernel, first)(kernel, *a))
+    else:
+        monkeypatch.setattr(Kernel, "_keep", keep_counting)
     return names
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import fusedlinear as fl
-from dry_gpu import DryGpu
+from dry_gpu import DryGpu, inspect
 from fusedlinear.activations import resolve
 from fusedlinear.backends import routes
 from fusedlinear.dispatch import record
@@ -98,7 +98,7 @@ def workloads(gpu):
             report[str(case)] = {"error": str(error)}
             continue
         kernels = [
-            asdict(gpu.inspect(each.name, each.kernel, each.metadata.shared))
+            asdict(inspect(each.name, each.kernel, each.metadata.shared))
             | {"hazard": leaves_a_register_operand_in_flight(each.asm["ttgir"])}
             for each in kept
         ]

@@ -43,6 +43,11 @@ PLAIN = {
 }
 
 
+def interpreted():
+    """Whether kernels run in Triton's interpreter. On a GPU and in the emulator they are compiled."""
+    return environ.get("TRITON_INTERPRET") == "1"
+
+
 def plain(spec, x, params):
     """What nn.Linear and torch's activations give."""
     results = []
