@@ -8,6 +8,7 @@ import importlib.util
 import os
 import shutil
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -15,6 +16,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import fusedlinear as fl
+import machine_code
 import quick_interpreter
 from emulator import EmulatedGpu
 from fusedlinear import settings as library_settings
@@ -89,6 +91,29 @@ def fresh_library():
     routes.forget()
     winners._loaded.clear()
     library_settings._warned.clear()
+
+
+@pytest.fixture(autouse=True)
+def scan_hopper_kernels():
+    """Fails a test that loads a kernel of ours with the mark of the Hopper assembler's fault."""
+    if not TRITON or interpreted():
+        yield
+        return
+    from triton import knobs
+
+    faults = []
+
+    def scan(module, function, name, files, *_):
+        ptx, cubin = (Path(files[f"{name}.{kind}"]).read_bytes() for kind in ("ptx", "cubin"))
+        if b".target sm_90" in ptx and b"fusedlinear_kernels" in ptx:
+            faults.extend(
+                f"{name}: {each}" for each in machine_code.unwritten_reads(machine_code.listing(cubin))
+            )
+
+    knobs.runtime.kernel_load_end_hook.add(scan)
+    yield
+    knobs.runtime.kernel_load_end_hook.remove(scan)
+    assert not faults, "a uniform register is read before it is written"
 
 
 @pytest.fixture

@@ -35,6 +35,19 @@ def test_a_matmul_is_exact(stages):
     assert torch.equal(*multiply(stages))
 
 
+@triton.jit
+def sine(x, y):
+    tl.store(y + tl.arange(0, 128), tl.sin(tl.load(x + tl.arange(0, 128))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_libdevices_sine_is_right_at_any_angle(dtype):
+    """Large angles take branches, carries, local memory and a constant table; in float64 also a call."""
+    x = torch.randn(128, dtype=dtype) * torch.logspace(-3, 30, 128, dtype=dtype)
+    sine[1, 1](x, y := torch.empty_like(x))
+    torch.testing.assert_close(y, x.double().sin().to(dtype), rtol=2 * torch.finfo(dtype).eps, atol=0)
+
+
 @pytest.mark.parametrize(
     ("stages", "pattern", "replacement", "hopper_only", "message"),
     [

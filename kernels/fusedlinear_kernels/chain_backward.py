@@ -44,12 +44,15 @@ def _product(a, b, CHAIN: tl.constexpr):
 
 
 @triton.jit
-def _no_totals(LAYER: tl.constexpr):
+def _no_totals(LAYER: tl.constexpr, CHAIN: tl.constexpr):
     """A weight's gradient with its longer side down, and a bias's gradient in each column of a tile."""
     N: tl.constexpr = LAYER.outputs.chunks[0]
     K: tl.constexpr = LAYER.inputs.chunks[0]
     weight = tl.zeros((N, K) if N >= K else (K, N), tl.float32)
-    return weight, tl.zeros((N, ONES if N >= WARPGROUP_ROWS else 1), tl.float32)
+    # Tensor cores sum over rows in fewer instructions than shuffles do, as a product with a tile of ones.
+    # Only in 16 bits: in float32 that product spills, and ptxas 12.8 gives it wrong descriptors.
+    BY_PRODUCT: tl.constexpr = N >= WARPGROUP_ROWS and CHAIN.arithmetic == "native"
+    return weight, tl.zeros((N, ONES if BY_PRODUCT else 1), tl.float32)
 
 
 @triton.jit
@@ -59,9 +62,9 @@ def _add_to_totals(totals, g, inputs, CHAIN: tl.constexpr):
         weight = multiply_add(transposed(dz), h, totals[0], CHAIN.arithmetic)
     else:
         weight = multiply_add(transposed(h), dz, totals[0], CHAIN.arithmetic)
-    if g.shape[1] >= WARPGROUP_ROWS:
-        # Tensor cores sum over rows faster than shuffles do. Triton would fold an addition into the
-        # product and leave it running across iterations, which old Hopper assemblers get wrong.
+    if totals[1].shape[1] == ONES:
+        # Subtracted, because Triton would fold an addition into the product and leave it running across
+        # iterations, which old Hopper assemblers get wrong.
         bias = totals[1] - _product(
             transposed(dz), operand(tl.full((CHAIN.rows, ONES), -1, tl.float32), CHAIN), CHAIN
         )
@@ -119,7 +122,7 @@ def chain_backward(
     held = hold_weights(weights, LAYERS, CHAIN)
     totals = ()
     for at in tl.static_range(DEPTH):
-        totals += (_no_totals(LAYERS[at]),)
+        totals += (_no_totals(LAYERS[at], CHAIN),)
 
     for tile in range(tl.program_id(0), tl.cdiv(rows, CHAIN.rows).to(tl.int32), tl.num_programs(0)):
         if not CHAIN.guarded or tl.cast(tile, tl.int64) * CHAIN.rows < rows:

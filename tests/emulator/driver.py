@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
 
 from dry_gpu import DryGpu
 from emulator import matrix, movement, scalar  # noqa: F401  (they register their instructions)
@@ -96,10 +97,10 @@ class EmulatedGpu(DryGpu):
         return 0
 
     def _run(self, program: Program, config: _LaunchConfig, pointers: Any) -> None:
-        memory = Global(self._tensor_extents())
+        memory = Global(self._tensor_extents() + [byte_bounds(table) for table in program.tables.values()])
         arguments = {
             name: ctypes.string_at(pointers[at], size)
-            for at, (name, size) in enumerate(program.parameters.items())
+            for at, (name, size) in enumerate(program.kernel.parameters.items())
         }
         sizes = {"%ntid.x": config.block[0]}
         sizes |= {f"%nctaid.{axis}": size for axis, size in zip("xyz", config.grid, strict=True)}

@@ -1,4 +1,4 @@
-"""Loads, stores, shuffles, barriers and asynchronous copies."""
+"""Loads, stores, calls, shuffles, barriers and asynchronous copies."""
 
 from __future__ import annotations
 
@@ -19,8 +19,11 @@ def _names(operand: str | list[str]) -> list[str]:
     return operand if isinstance(operand, list) else [operand]
 
 
-def _is_shared(i: Instruction) -> bool:
-    return any(suffix.startswith("shared") for suffix in i.suffixes)
+def _locate(t: Threads, i: Instruction, operand: str, size: int) -> tuple[str, np.ndarray]:
+    """The memory that a load or a store means, and the bytes of each running thread in it."""
+    space = next((each for each in ("shared", "local", "global") if f".{each}" in i.text), None)
+    at = cells(t.address(operand, 32 if space in ("shared", "local") else 64)[t.on], size)
+    return space or ("local" if t.local.holds(at) else "global"), at
 
 
 def swizzled(at: np.ndarray, row_bytes: int) -> np.ndarray:
@@ -48,25 +51,41 @@ def load(t: Threads, i: Instruction) -> None:
     names, width = _names(i.operands[0]), bits(i.kinds[0])
     size = len(names) * width // 8
     data = np.zeros((t.count, size), np.uint8)
-    if any(suffix.startswith("param") for suffix in i.suffixes):
+    if ".param" in i.text:
         name, _, offset = i.operands[1][1:-1].partition("+")
+        if name not in t.arguments:  # a called function's argument or result
+            return t.put(names[0], t.registers[name])
         data[:] = np.frombuffer(t.arguments[name], np.uint8, size, int(offset or "0"))
-    elif _is_shared(i):
-        data[t.on] = t.shared.read(cells(t.address(i.operands[1], 32)[t.on], size), t.warp_bit[t.on, None])
     else:
-        data[t.on] = t.memory.read(cells(t.address(i.operands[1])[t.on], size))
+        space, at = _locate(t, i, i.operands[1], size)
+        if space == "shared":
+            data[t.on] = t.shared.read(at, t.warp_bit[t.on, None])
+        elif space == "local":
+            data[t.on] = t.local.read(t.tid[t.on], at)
+        else:
+            data[t.on] = t.memory.read(at)
     for name, column in zip(names, data.view(RAW[width]).T, strict=True):
         t.put(name, decode(column, i.kinds[0]) if i.kinds[0][0] == "s" else column)
 
 
 @handles("st")
 def store(t: Threads, i: Instruction) -> None:
+    if ".param" in i.text:
+        return t.put(i.operands[0][1:-1].removesuffix("+0"), t.raw(i.operands[1], bits(i.kinds[0])))
     data = np.stack([t.raw(name, bits(i.kinds[0])) for name in _names(i.operands[1])], 1).view(np.uint8)[t.on]
-    at = cells(t.address(i.operands[0], 32 if _is_shared(i) else 64)[t.on], data.shape[1])
-    if _is_shared(i):
+    space, at = _locate(t, i, i.operands[0], data.shape[1])
+    if space == "shared":
         store_shared(t, at, data, t.warp_bit[t.on, None])
+    elif space == "local":
+        t.local.write(t.tid[t.on], at, data)
     else:
         t.memory.write(at, data)
+
+
+@handles("call")
+def call(t: Threads, i: Instruction) -> None:
+    (result,), name, arguments = i.operands
+    t.put(result, t.call(name, arguments))
 
 
 @handles("shfl")

@@ -70,13 +70,55 @@ PLAIN = {
 }  # fmt: skip
 
 
+@handles("addc", "subc", "madc")
+def with_carry(t: Threads, i: Instruction) -> None:
+    """A 32-bit step of longer arithmetic. A name that ends in c reads the carry, and `.cc` writes it."""
+    if bits(i.kinds[0]) != 32 or (i.name.startswith("mad") and i.kinds[0] != "u32"):
+        raise NotImplementedError
+    *factors, b = (t.raw(each, 32).astype(np.uint64) for each in i.operands[1:])
+    product = reduce(operator.mul, factors)
+    a = (product >> 32 if "hi" in i.suffixes else product & 0xFFFFFFFF).astype(np.int64)
+    b = b.astype(np.int64) + (t.carry if i.name.endswith("c") else 0)
+    value = a - b if i.name.startswith("sub") else a + b
+    if "cc" in i.suffixes:
+        t.carry[t.on] = (value >> 32 != 0)[t.on]
+    t.put(i.operands[0], value)
+
+
+@handles("clz")
+def leading_zeros(t: Threads, i: Instruction) -> None:
+    width = bits(i.kinds[0])
+    t.put(i.operands[0], np.array([width - int(each).bit_length() for each in t.raw(i.operands[1], width)]))
+
+
 @handles(*PLAIN)
 def plain(t: Threads, i: Instruction) -> None:
+    if "cc" in i.suffixes:
+        return with_carry(t, i)
     _output(t, i, PLAIN[i.name](*_inputs(t, i, i.operands[1:], i.kinds[0])), i.kinds[0])
+
+
+def _halves(value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Two floats of 26 bits that add up to a float64 (Veltkamp's split)."""
+    scaled = value * (2.0**27 + 1)
+    high = scaled - (scaled - value)
+    return high, value - high
+
+
+def _float64_fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """NumPy has none. The rounding errors of the product and of the sum are found exactly, and put back."""
+    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    total = product + c
+    product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    sum_error = (product - (total - (total - product))) + (c - (total - product))
+    error = product_error + sum_error
+    return np.where(np.isfinite(error) & (error != 0), total + error, total)
 
 
 @handles("mul", "mad", "fma")
 def multiply(t: Threads, i: Instruction) -> None:
+    if "cc" in i.suffixes:
+        return with_carry(t, i)
     kind = i.kinds[0]
     a, b = _inputs(t, i, i.operands[1:3], kind)
     if "wide" in i.suffixes:
@@ -84,8 +126,10 @@ def multiply(t: Threads, i: Instruction) -> None:
         a, b = encode(a, kind), encode(b, kind)
     if "hi" in i.suffixes:
         value = ((a.astype(object) * b.astype(object)) >> bits(kind)).astype(a.dtype)
+    elif (i.name, kind) == ("fma", "f64"):
+        return _output(t, i, _float64_fma(a, b, *_inputs(t, i, i.operands[3:], kind)), kind)
     else:
-        value = a.astype(np.longdouble) * b if (i.name, kind) == ("fma", "f64") else a * b
+        value = a * b
     value = reduce(operator.add, _inputs(t, i, i.operands[3:], kind), value)
     if "rm" in i.suffixes:  # libdevice's exponential rounds down
         near = value.astype(FLOATS[kind])

@@ -1,8 +1,9 @@
-"""Every use of Triton's internals: device facts, and launches of a kept compiled kernel."""
+"""Every use of Triton's internals: device facts, the assembler, and launches of a kept compiled kernel."""
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,10 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel, make_backend
 from triton.runtime import driver
+from triton.runtime.cache import get_cache_manager
 
 from fusedlinear.planning.problem import H100, Device
 from fusedlinear_kernels.portable import INTERPRETED
@@ -21,6 +25,10 @@ MOST_THREAD_REGISTERS = 255
 RESERVED_SHARED_BYTES = 1024  # that the system takes for each program
 MOST_WARPS = 48  # that every supported multiprocessor can hold
 TENSOR_MEMORY_COLUMNS = 512
+
+HOPPER, BLACKWELL = 90, 100
+# Earlier assemblers can give Hopper's matrix instructions descriptors from unwritten or stale registers.
+FIRST_SOUND_ASSEMBLER = (12, 9)
 
 VERSION: str = triton.__version__
 
@@ -59,6 +67,43 @@ def device_facts(device: torch.device) -> Device:
 def on_device(device: torch.device) -> torch.cuda.device:
     """Triton compiles for and launches on the current device. The index -1 changes nothing."""
     return torch.cuda.device(device.index if device.type == "cuda" else -1)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+def _needs_newer_assembler(capability: int) -> bool:
+    """Whether Triton's assembler for this GPU is unsound, and its one for Blackwell can serve."""
+    tools = triton.knobs.nvidia
+    if capability != HOPPER or (usual := _release(tools.ptxas.version)) >= FIRST_SOUND_ASSEMBLER:
+        return False
+    try:
+        newer = _release(tools.ptxas_blackwell.version)
+    except RuntimeError:  # a build of Triton that has none
+        return False
+    # A driver loads machine code up to its own major release, which is at least torch's.
+    loadable = max(usual[0], _release(torch.version.cuda or "0")[0])
+    return newer >= FIRST_SOUND_ASSEMBLER and newer[0] <= loadable
+
+
+@functools.cache  # by identity: Triton keeps one object for each variant and device
+def _reassembled(compiled: Any) -> Any:
+    """The same PTX, assembled by Blackwell's assembler and cached under a key of its own.
+
+    Triton's setting for the assembler holds for the whole process, so changing it even for a moment would
+    reach kernels that other threads compile, and the keys that they are cached under.
+    """
+    if "ptx" not in compiled.asm:  # TRITON_STORE_BINARY_ONLY is set
+        return compiled
+    backend = make_backend(GPUTarget("cuda", BLACKWELL, 32))  # its target picks the assembler
+    key = hashlib.sha256(f"fusedlinear-{compiled.hash}-{backend.hash()}".encode()).hexdigest()
+    cache, name = get_cache_manager(key), f"{compiled.name}.cubin"
+    path = cache.get_file(name)
+    if path is None:
+        # The metadata holds the options that the kernel was compiled with.
+        path = cache.put(backend.make_cubin(compiled.asm["ptx"], {}, compiled.metadata, HOPPER), name)
+    return CompiledKernel(compiled.src, compiled.metadata_group | {name: path}, key)
 
 
 def _same(tensor: Tensor) -> Tensor:
@@ -106,6 +151,8 @@ class Kernel:
                 return
             try:
                 compiled = self._function.warmup(*arguments, grid=(1,), **self._options)
+                if _needs_newer_assembler(compiled.metadata.target.arch):
+                    compiled = _reassembled(compiled)
                 run = compiled.run  # loads it onto the device
             except Exception as error:
                 raise KernelError(f"Triton could not build {self._function.__name__}: {error}") from error
