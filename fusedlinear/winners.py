@@ -9,7 +9,8 @@ import dataclasses
 import json
 import os
 import sqlite3
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from fusedlinear.planning import planner
@@ -19,6 +20,7 @@ from fusedlinear.planning.problem import Device, Layout, Problem
 from fusedlinear.settings import warn_once
 
 FORMAT = 1
+SCHEMA = "CREATE TABLE winners (gpu, triton, problem, plan, PRIMARY KEY (gpu, triton, problem))"
 LOCK_SECONDS = 60
 
 # (gpu, triton, problem) to plan, for each file that has been read.
@@ -57,29 +59,46 @@ def _text(plan: Plan) -> str:
     return json.dumps([[type(step).__name__, dataclasses.asdict(step)] for step in plan], sort_keys=True)
 
 
-def _format(database: sqlite3.Connection) -> int:
-    version = database.execute("PRAGMA user_version").fetchone()[0]
+def _open(file: Path) -> closing[sqlite3.Connection]:
+    if file.exists() and not file.is_file():  # reading a pipe would wait for ever
+        raise OSError("it is not a regular file")
+    return closing(sqlite3.connect(file, timeout=LOCK_SECONDS, isolation_level=None))
+
+
+def _has_table(database: sqlite3.Connection) -> bool:
+    """False for a new database. Raises unless it is new or of this format."""
+    (version,) = database.execute("PRAGMA user_version").fetchone()
     if version > FORMAT:
         raise sqlite3.DatabaseError(f"it has format {version}, from a later release")
-    return int(version)
+    objects = database.execute("SELECT tbl_name, sql FROM sqlite_master WHERE sql IS NOT NULL").fetchall()
+    if version == 0 and not objects:
+        return False
+    # A view or a trigger under the table's name could run for ever, or drop what is written.
+    if version != FORMAT or [sql for table, sql in objects if table.lower() == "winners"] != [SCHEMA]:
+        raise sqlite3.DatabaseError("it does not hold the table of winners")
+    return True
 
 
-def _complain(file: Path, error: Exception) -> None:
-    message = f"the tuning file {file} cannot be used ({error}); what tune finds lasts only for this process"
-    warn_once(message, topic=str(file))
+@contextmanager
+def _warning_on_failure(file: Path) -> Iterator[None]:
+    """Damage can surface as any exception: sqlite3 raises UnicodeDecodeError and MemoryError too."""
+    try:
+        yield
+    except Exception as error:
+        cause = f"the tuning file {file} cannot be used ({type(error).__name__}: {error})"
+        warn_once(f"{cause}; what tune finds lasts only for this process", topic=str(file))
 
 
 def _entries(file: Path) -> dict[tuple[str, str, str], str]:
     if file not in _loaded:
         entries = {}
-        try:
+        with _warning_on_failure(file):
             if file.exists():
-                with closing(sqlite3.connect(file, timeout=LOCK_SECONDS)) as database:
-                    if _format(database):
+                with _open(file) as database:
+                    database.execute("BEGIN")  # another process may create the table between two reads
+                    if _has_table(database):
                         rows = database.execute("SELECT gpu, triton, problem, plan FROM winners")
                         entries = {(gpu, triton, problem): plan for gpu, triton, problem, plan in rows}
-        except (sqlite3.Error, OSError) as error:
-            _complain(file, error)
         _loaded[file] = entries
     return _loaded[file]
 
@@ -96,16 +115,12 @@ def find(problem: Problem, device: Device) -> Plan | None:
 def keep(problem: Problem, device: Device, plan: Plan) -> None:
     file, key = path(), _key(problem, device)
     _entries(file)[key] = _text(plan)
-    try:
+    with _warning_on_failure(file):
         file.parent.mkdir(parents=True, exist_ok=True)
-        with closing(sqlite3.connect(file, timeout=LOCK_SECONDS, isolation_level=None)) as database:
+        with _open(file) as database:
             database.execute("BEGIN IMMEDIATE")
-            if not _format(database):
-                database.execute(
-                    "CREATE TABLE winners (gpu, triton, problem, plan, PRIMARY KEY (gpu, triton, problem))"
-                )
+            if not _has_table(database):
+                database.execute(SCHEMA)
                 database.execute(f"PRAGMA user_version = {FORMAT}")
             database.execute("INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?)", (*key, _text(plan)))
             database.execute("COMMIT")
-    except (sqlite3.Error, OSError) as error:
-        _complain(file, error)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 import sqlite3
 import subprocess
 import sys
@@ -127,31 +128,87 @@ def _problem(width=8):
 
 def test_a_file_of_format_1_opens(monkeypatch):
     monkeypatch.setattr("fusedlinear.backends.triton.driver.VERSION", "3.6.0")
-    with closing(sqlite3.connect(winners.path())) as database:
-        database.executescript((ROOT / "tests/tuning-v1.sql").read_text())
+    _write_format_1()
     assert str(winners.find(_problem(), H100)[0]) == "tiled 64x16x16"
     assert winners.find(_problem(16), H100) == planner.torch_plan(_problem(16))
 
 
-@pytest.mark.parametrize("fault", ["damaged", "unwritable", "newer"])
-def test_a_file_that_cannot_be_used_costs_one_warning(fault, tmp_path, monkeypatch):
-    file = tmp_path / "tuning.sqlite"
-    if fault == "newer":
-        with closing(sqlite3.connect(file)) as database:
-            database.execute("PRAGMA user_version = 2")
-    else:
-        file.write_bytes(b"not a database" * 100)
-    if fault == "unwritable":  # root may write anywhere, but not below a file
-        monkeypatch.setenv("FUSEDLINEAR_CACHE_DIR", str(file))
-    content, plan = file.read_bytes(), planner.torch_plan(_problem())
+def _write_format_1(script=""):
+    with closing(sqlite3.connect(winners.path())) as database:
+        database.executescript((ROOT / "tests/tuning-v1.sql").read_text() + script)
+
+
+def _warnings_of_a_find_and_two_keeps():
+    """(what was found, the warnings). Whatever the file holds, what is kept must last for the process."""
+    plan = planner.torch_plan(_problem())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert winners.find(_problem(), H100) is None
+        found = winners.find(_problem(), H100)
         winners.keep(_problem(), H100, plan)
         winners.keep(_problem(16), H100, plan)
-    assert len(caught) == 1 and str(file) in str(caught[0].message)
     assert winners.find(_problem(), H100) == plan
+    return found, [str(warning.message) for warning in caught]
+
+
+WRONG_CONTENT = {
+    "newer": "PRAGMA user_version = 2",
+    "negative format": "PRAGMA user_version = -1",
+    "no table": "DROP TABLE winners",
+    "other columns": "ALTER TABLE winners RENAME plan TO other",
+    "another program's": "ALTER TABLE winners RENAME TO other; PRAGMA user_version = 0",
+    "a trigger": "CREATE TRIGGER t BEFORE INSERT ON winners BEGIN SELECT RAISE(IGNORE); END",
+    "a view": "DROP TABLE winners; CREATE VIEW winners (gpu, triton, problem, plan) AS SELECT 1, 2, 3, 4",
+}
+
+
+@pytest.mark.parametrize("fault", ["not a database", "not UTF-8", "unwritable", *WRONG_CONTENT])
+def test_a_file_that_cannot_be_used_costs_one_warning(fault, monkeypatch):
+    file = winners.path()
+    _write_format_1(WRONG_CONTENT.get(fault, ""))
+    if fault == "not a database":
+        file.write_bytes(b"not a database" * 100)
+    elif fault == "not UTF-8":
+        file.write_bytes(file.read_bytes().replace(b"CREATE", b"CR\xffATE"))
+    elif fault == "unwritable":  # root may write anywhere, but not below a file
+        monkeypatch.setenv("FUSEDLINEAR_CACHE_DIR", str(file))
+    content = file.read_bytes()
+    found, (message,) = _warnings_of_a_find_and_two_keeps()
+    assert found is None and str(file) in message
     assert file.read_bytes() == content
+
+
+@pytest.mark.parametrize("create", [os.mkdir, os.mkfifo])
+def test_a_folder_or_a_pipe_in_the_files_place_costs_one_warning(create):
+    create(winners.path())
+    found, (message,) = _warnings_of_a_find_and_two_keeps()
+    assert found is None and "not a regular file" in message
+
+
+@pytest.mark.parametrize("plan", ["NULL", "7", "x'ff'", "'[['", """replace(plan, '"m": 64', '"m": 63')"""])
+def test_an_entry_that_is_no_legal_plan_is_passed_over_and_replaced(plan, monkeypatch):
+    monkeypatch.setattr("fusedlinear.backends.triton.driver.VERSION", "3.6.0")
+    _write_format_1(f"UPDATE winners SET plan = {plan}")
+    assert _warnings_of_a_find_and_two_keeps() == (None, [])
+    winners._loaded.clear()
+    assert winners.find(_problem(), H100) == planner.torch_plan(_problem())
+
+
+def test_random_damage_costs_at_most_one_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr("fusedlinear.backends.triton.driver.VERSION", "3.6.0")
+    _write_format_1()
+    whole, legal = winners.path().read_bytes(), [None, *planner.short_list(_problem(), H100)]
+    used, generator, warned = [at for at, byte in enumerate(whole) if byte], random.Random(0), 0
+    for trial in range(100):
+        damaged = bytearray(whole[: generator.randrange(len(whole))] if trial % 10 == 0 else whole)
+        for at in generator.sample(used, 3):
+            damaged[at : at + 1] = generator.randbytes(1)
+        monkeypatch.setenv("FUSEDLINEAR_CACHE_DIR", str(tmp_path / str(trial)))
+        winners.path().parent.mkdir()
+        winners.path().write_bytes(damaged)
+        found, messages = _warnings_of_a_find_and_two_keeps()
+        assert found in legal and len(messages) <= 1
+        warned += len(messages)
+    assert warned > 50
 
 
 WRITER = """
