@@ -6,7 +6,7 @@ A first derivative of plain tensors goes to the kernels. Anything else is made o
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,18 +22,30 @@ def keeps_sums(spec: Spec) -> bool:
     return spec.gated or (spec.depth == 1 and spec.activations[0].kind.saves == "sum")
 
 
-def save(
-    ctx: Any, spec: Spec, inputs: Sequence[Tensor], outputs: Sequence[Tensor], wanted: Sequence[bool]
-) -> None:
-    """Keep what the `wanted` gradients of `inputs` (x, then the parameters) need, and no more."""
-    ctx.spec, ctx.wanted = spec, tuple(wanted)
+class Node(NamedTuple):
+    """What `Fused` takes beside x and the parameters."""
+
+    backend: str
+    spec: Spec
+    run: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]  # gives (output, *kept sums)
+    snapshot: Sequence[Tensor] = ()  # a chain's parameters, from `Snapshot`
+
+
+def needs_gradients(x: Tensor, params: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or any(param.requires_grad for param in params))
+
+
+def _to_save(
+    node: Node, inputs: Sequence[Tensor], outputs: Sequence[Tensor], wanted: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    """What the `wanted` gradients of `inputs` (x, then the parameters) need, and no more."""
+    spec = node.spec
     if spec.depth > 1:
-        ctx.save_for_backward(*inputs)
-        return
+        return inputs[0], *node.snapshot
     needs_x = any(weight for weight, _ in spec.pairs(wanted[1:]))
     weights = [weight if wanted[0] else None for weight, _ in spec.pairs(inputs[1:])]
     saved = outputs[1:] if keeps_sums(spec) else outputs[:1] if spec.activations[0].kind.saves else ()
-    ctx.save_for_backward(inputs[0] if needs_x else None, *weights, *saved)
+    return inputs[0] if needs_x else None, *weights, *saved
 
 
 def _kernels_apply(grad: Tensor) -> bool:
@@ -89,26 +101,34 @@ def _products(
     return [grad_x, *result]
 
 
-def recomputed_gradients(
-    spec: Spec, wanted: Sequence[bool], grad: Tensor, x: Tensor, *params: Tensor
-) -> list[Tensor | None]:
-    """The gradients of any call from its inputs alone. torch 2.11 cannot trace `torch.func.vjp` here."""
-    if not spec.gated:
-        return torch_ops.chain_gradients(spec, wanted, grad, x, params)
-    sums = torch_ops.forward_keeping_sums(spec, x, params)[1:]
-    found = torch_ops.layer_derivative(spec.activations[0], _needs(spec, wanted), grad, sums)
-    return _products(spec, wanted, found, x, [weight for weight, _ in spec.pairs(params)])
+class Snapshot(torch.autograd.Function):
+    """Copies of a chain's parameters, made by `copy`, for its backward pass to recompute from.
+
+    By then the parameters may have changed, even with no sign in their version counters. A higher derivative
+    reaches them through this node. A first derivative goes straight from `Fused`, and never runs it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, copy: Callable[[list[Tensor]], Sequence[Tensor]], *params: Tensor) -> Any:
+        snapshot, wanted = copy(list(params)), ctx.needs_input_grad[1:]
+        ctx.mark_non_differentiable(*[each for each, flag in zip(snapshot, wanted, strict=True) if not flag])
+        ctx.set_materialize_grads(False)
+        return tuple(snapshot)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return None, *grads
 
 
 class Fused(torch.autograd.Function):
     """`ctx` is set up in `forward`, which takes a third of the time that `setup_context` would."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[str, Spec, Callable[..., Sequence[Tensor]]], *inputs: Tensor) -> Any:
-        ctx.backend, spec, run = call
-        outputs = run(inputs[0], inputs[1:])
+    def forward(ctx: Any, node: Node, *inputs: Tensor) -> Any:
+        ctx.backend, ctx.spec, ctx.wanted = node.backend, node.spec, tuple(ctx.needs_input_grad[1:])
+        outputs = node.run(inputs[0], inputs[1:])
         ctx.set_materialize_grads(False)
-        save(ctx, spec, inputs, outputs, ctx.needs_input_grad[1:])
+        ctx.save_for_backward(*_to_save(node, inputs, outputs, ctx.wanted))
         return tuple(outputs)
 
     @staticmethod

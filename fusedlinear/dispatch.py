@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from fusedlinear import ops
 from fusedlinear.activations import IDENTITY
+from fusedlinear.autograd import needs_gradients
 from fusedlinear.backends import torch_ops
 from fusedlinear.backends.forward import choose_forward
 from fusedlinear.backends.problems import dtype_name
 from fusedlinear.backends.routes import Route, lookup
 from fusedlinear.backends.support import refuse
-from fusedlinear.checks import check_call
+from fusedlinear.checks import check_call, compute_dtype
 from fusedlinear.planning.problem import BYTES
 from fusedlinear.private import (
     TRACING_TYPES,
@@ -28,7 +30,6 @@ from fusedlinear.private import (
 )
 from fusedlinear.settings import state
 from fusedlinear.spec import Spec
-from fusedlinear.tracing import trace
 from fusedlinear.training import choose_training
 
 PLAIN = frozenset((Tensor, nn.Parameter))
@@ -53,10 +54,6 @@ def record() -> Iterator[list[Call]]:
         yield calls
     finally:
         state.calls = previous
-
-
-def _needs_gradients(x: Tensor, params: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and (x.requires_grad or any(param.requires_grad for param in params))
 
 
 def peel(spec: Spec, x: Tensor, training: bool) -> tuple[Spec, Callable[[Tensor], Tensor] | None]:
@@ -96,7 +93,7 @@ def run(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
             return _run_unusual(spec, x, params)
         with without_function_modes():  # that mode would slow each look at a tensor, and changes nothing here
             return run(spec, x, params)
-    training = torch.is_grad_enabled() and _needs_gradients(x, params)
+    training = torch.is_grad_enabled() and needs_gradients(x, params)
     try:
         route = lookup(
             _choose, (state.backend, spec, training, training and params[0].requires_grad), x, params
@@ -124,9 +121,9 @@ def _run_unusual(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     elif not is_compiling() and not any(isinstance(tensor, TRACING_TYPES) for tensor in tensors):
         reason = "a mode or a tracer needs to see each operation"
     elif dtype_name(x.dtype) in BYTES and (backend == "triton" or (backend == "auto" and x.is_cuda)):
-        training = _needs_gradients(x, params)
-        spec, finish = peel(spec, x, training)
-        y = trace(spec, x, params, training)
+        spec, finish = peel(spec, x, training=False)  # the operator sees to what training needs
+        dtype = compute_dtype(x)
+        y = ops.forward(spec, x.to(dtype), [param.to(dtype) for param in params])
         return y if finish is None else finish(y)
     else:
         reason = f"traced with {x.dtype} on {x.device.type}"

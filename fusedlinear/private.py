@@ -23,6 +23,7 @@ _jit_tracing = torch._C._is_tracing
 cuda_matmul_precision: Callable[[], str] = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 function_modes_on: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 without_function_modes = torch._C.DisableTorchFunction
+below_autograd = torch._C._AutoDispatchBelowAutograd  # operators called inside skip their autograd kernels
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
@@ -60,6 +61,16 @@ def own_parameters(module: nn.Module) -> tuple[Tensor, Tensor | None]:
 def has_memory(tensor: Tensor) -> bool:
     """False for two stand-ins that autograd makes: a batch of gradients, and zeros that take no memory."""
     return not (torch._C._functorch.is_legacy_batchedtensor(tensor) or tensor._is_zerotensor())
+
+
+def copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """On CUDA, dense tensors of one dtype are copied in one launch. torch 2.11 has no `_foreach_clone`."""
+    return torch._foreach_mul(list(tensors), 1)
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """`target.copy_(source)` for each pair. On CUDA, one launch if each list is dense and of one dtype."""
+    torch._foreach_copy_(targets, sources)
 
 
 def addmm_activation(bias: Tensor, x: Tensor, weight: Tensor, gelu: bool) -> Tensor:

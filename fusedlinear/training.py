@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from fusedlinear import winners
-from fusedlinear.autograd import Fused, keeps_sums
+from fusedlinear.autograd import Fused, Node, Snapshot, keeps_sums
 from fusedlinear.backends import torch_ops
 from fusedlinear.backends.forward import chosen_plan, in_series, plan_route, taking_any_rows
 from fusedlinear.backends.problems import problem_of
@@ -18,6 +17,7 @@ from fusedlinear.backends.support import kernel_device
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import TorchStep
 from fusedlinear.planning.problem import Device, Problem
+from fusedlinear.private import copies
 from fusedlinear.spec import Spec
 
 
@@ -26,25 +26,34 @@ def _on_torch(spec: Spec, reason: str) -> Route:
 
 
 def _node(backend: str, problem: Problem, facts: Device, device: torch.device) -> Route:
-    spec, cast = problem.spec, None
-    if problem.depth == 1:
+    spec, dtype = problem.spec, getattr(torch, problem.dtype)
+    is_chain, needs_cast = problem.depth > 1, problem.needs_cast
+    # Autocast's copies are made where autograd sees them. A chain's kernels cast its parameters as they
+    # load, but x is saved, and under autocast torch lets the caller go on to edit it in place.
+    if is_chain:
+        problem = problem._replace(x=problem.after_cast().x)
+    else:
         problem = problem._replace(keep_sums=keeps_sums(spec))
         if backend == "auto" and not planner.trains_faster(problem, facts):
             return _on_torch(spec, str(TorchStep()))
-        if problem.needs_cast:  # where autograd sees it; a chain's kernels cast as they load
-            cast, problem = partial(torch_ops.cast, dtype=getattr(torch, problem.dtype)), problem.after_cast()
+        problem = problem.after_cast()
     forward = plan_route(problem, chosen_plan(backend, problem, facts), facts, device, backend == "triton")
-    call, backward = (backend, spec, forward.run), planner.backward_plan(problem, facts)
+    layer, backward = Node(backend, spec, forward.run), planner.backward_plan(problem, facts)
 
-    def run(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        inputs = (x, *params)
-        return Fused.apply(call, *(inputs if cast is None else map(cast, inputs)))
+    def run_chain(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
+        node = Node(backend, spec, forward.run, Snapshot.apply(copies, *params))
+        return Fused.apply(node, torch_ops.cast(x, dtype), *params)
+
+    def run_layer(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
+        if needs_cast:
+            x, *params = [torch_ops.cast(tensor, dtype) for tensor in (x, *params)]
+        return Fused.apply(layer, x, *params)
 
     def describe() -> tuple[str, str]:
         name, plan = forward.describe()
         return name, plan if backward is None else f"{plan}; {backward}"
 
-    return Route(run, describe)
+    return Route(run_chain if is_chain else run_layer, describe)
 
 
 def choose_training(backend: str, spec: Spec, may_keep_x: bool, x: Tensor, params: Sequence[Tensor]) -> Route:

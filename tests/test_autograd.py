@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fusedlinear as fl
+from stale_parameters import EDITS, assert_differentiates_the_forward_pass
 from support import ELEMENTWISE, assert_gradients_accurate, assert_within, fused, make, plain
 
 FORMS = pytest.mark.parametrize(
@@ -39,7 +40,62 @@ def test_only_what_the_wanted_gradients_need_is_saved(kernels, activation):
 
 def test_a_narrow_chain_saves_no_hidden_state(kernels):
     spec, x, params = make([5, 32, 32, 3], dtype=torch.bfloat16, device=kernels.device)
-    assert _saved(spec, x, [p.requires_grad_() for p in params])[1] == {t.data_ptr() for t in (x, *params)}
+    y = fused(spec, x, [param.requires_grad_() for param in params])
+    saved_x, *snapshot = y.grad_fn.saved_tensors
+    assert saved_x.data_ptr() == x.data_ptr()
+    torch.testing.assert_close(snapshot, params, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_a_chain_differentiates_the_forward_pass_that_ran(kernels, launches, order, edit):
+    call = make([5, 7, 6, 3], 9, "tanh", device=kernels.device)
+    assert_differentiates_the_forward_pass(fused, edit, *call, order=order)
+    assert launches[0] == "chain" and "chain_backward" in launches
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_layer_differentiates_the_forward_pass_that_ran(kernels, gated, edit):
+    call = make([5, 7], 9, "gelu", device=kernels.device, gated=gated)
+    assert_differentiates_the_forward_pass(fused, edit, *call)
+
+
+def test_a_derived_bias_can_be_edited_in_place_before_a_second_derivative(backend):
+    spec, x, (weight, bias, *rest) = make([5, 7, 3], 9, "tanh", device=backend.device)
+    leaves = [tensor.requires_grad_() for tensor in (x, weight, bias)]
+
+    def gradients(function):
+        derived = bias * 2
+        y = function(spec, x, [weight, derived, *rest])
+        derived.mul_(3)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), leaves)
+
+    torch.testing.assert_close(gradients(fused), gradients(plain))
+
+
+@FORMS
+def test_under_autocast_the_input_can_be_edited_in_place(backend, widths, gated):
+    spec, x, params = make(widths, 9, "tanh", device=backend.device, gated=gated)
+    leaves = [param.requires_grad_() for param in params]
+
+    def gradients(edit):
+        state = x.clone()
+        with torch.autocast(backend.device.type, torch.bfloat16):
+            y = fused(spec, state, params)
+        edit(state)
+        return torch.autograd.grad(y.sum(), leaves)
+
+    torch.testing.assert_close(gradients(torch.Tensor.zero_), gradients(lambda state: None), rtol=0, atol=0)
+
+
+@FORMS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_gradient_has_memory_of_its_own(kernels, widths, gated, dtype):
+    spec, x, params = make(widths, 9, dtype=dtype, device=kernels.device, gated=gated)
+    fused(spec, x, [param.requires_grad_() for param in params]).sum().backward()
+    assert [param.grad.untyped_storage().nbytes() for param in params] == [param.nbytes for param in params]
 
 
 def test_the_derivative_and_the_bias_gradient_are_one_launch(kernels, launches):

@@ -1,7 +1,6 @@
 """torch.compile, torch.export and the operators that they see."""
 
 import io
-from functools import partial
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 import fusedlinear as fl
 from fusedlinear import ops
+from stale_parameters import EDITS, assert_differentiates_the_forward_pass
 from support import assert_accurate, assert_gradients_accurate, fused, make, plain
 
 FORMS = pytest.mark.parametrize(
@@ -134,10 +134,42 @@ def test_opcheck_forward(backend, widths, options, keep_sums):
 )
 def test_an_operator_traced_for_inference_has_right_gradients(backend, widths, options):
     spec, x, params = make(widths, (2, 3), device=backend.device, **options)
-    assert_gradients_accurate(spec, x, params, function=partial(ops.forward, training=False))
+    assert_gradients_accurate(spec, x, params, function=ops.forward)
 
 
 def test_opcheck_chain_backward(backend):
     spec, x, params = make([5, 7, 3], (2, 3), device=backend.device)
     arguments = (torch.randn_like(x[..., :3]), x, params, *ops._fields(spec), [True, True, False, True, True])
     assert set(torch.library.opcheck(torch.ops.fusedlinear.chain_backward, arguments).values()) == {"SUCCESS"}
+
+
+def test_opcheck_snapshot():
+    params = [torch.randn(3, 4).T, torch.randn(1).expand(4), torch.randn(8)[::2]]
+    assert set(torch.library.opcheck(torch.ops.fusedlinear.snapshot, (params,)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_compiled_chain_differentiates_the_forward_pass_that_ran(kernels, launches, compiler):
+    compiled = torch.compile(lambda spec, x, params: fused(spec, x, params), backend=compiler, fullgraph=True)
+    for edit in EDITS.values():
+        assert_differentiates_the_forward_pass(
+            compiled, edit, *make([5, 7, 3], 9, "tanh", device=kernels.device)
+        )
+    assert launches == ["chain", "chain_backward"] * len(EDITS)
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize(("widths", "output"), [([5, 7], None), ([5, 7, 3], "softmax")], ids=str)
+def test_the_operator_differentiates_the_forward_pass_that_ran(kernels, widths, output, order, edit):
+    call = make(widths, 9, "gelu", device=kernels.device, output=output)
+    assert_differentiates_the_forward_pass(ops.forward, edit, *call, order=order)
+
+
+def test_the_operator_lets_the_input_of_frozen_weights_be_edited_in_place(kernels):
+    spec, x, params = make([5, 7, 5], device=kernels.device)
+    x.requires_grad_()
+    state = x.clone()
+    state += ops.forward(spec, state, params)
+    expected = x + plain(spec, x, params)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (state, expected)))

@@ -89,3 +89,22 @@ def test_onednn_linear_is_a_layer_and_can_be_turned_off():
     torch.testing.assert_close(private.onednn_linear(x, layer.weight, layer.bias, "tanh"), layer(x).tanh())
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         assert not private.has_onednn_linear(x.dtype)
+
+
+def test_copies_are_exact_and_separate():
+    tensors = [torch.tensor([-0.0, 1e-45, float("inf")]), torch.randn(3, 2).T.half()]
+    found = private.copies(tensors)
+    torch.testing.assert_close(list(found), tensors, rtol=0, atol=0, check_stride=True)
+    assert all(copy.data_ptr() != tensor.data_ptr() for copy, tensor in zip(found, tensors, strict=True))
+
+
+def test_copy_each_casts():
+    targets, sources = [torch.empty(3).half(), torch.empty(2, 2).half()], [torch.randn(3), torch.randn(2, 2)]
+    private.copy_each(targets, sources)
+    torch.testing.assert_close(targets, [source.half() for source in sources], rtol=0, atol=0)
+
+
+def test_below_autograd_nothing_is_recorded():
+    x = torch.ones(2, requires_grad=True)
+    with private.below_autograd():
+        assert x.sin().grad_fn is None

@@ -19,6 +19,7 @@ from fusedlinear.backends.triton.arguments import (
 from fusedlinear.backends.triton.driver import Kernel
 from fusedlinear.planning.plans import BackwardPlan, ChainStep
 from fusedlinear.planning.problem import BYTES, Device, Layout, Problem, cdiv
+from fusedlinear.private import copy_each
 from fusedlinear_kernels import chain, chain_backward
 from fusedlinear_kernels.constants import constant
 
@@ -119,11 +120,13 @@ class ChainBackwardRunner:
         for kernel, with_x, tail in self.launches:
             kernel.launch(programs, 1, arguments(with_x, partials, tail))
 
-        totals = partials.sum(0)
-        if all(param.dtype == params[0].dtype for param in params):
-            totals = totals.to(params[0].dtype)
-        parts = iter(totals.split_with_sizes(self.sizes))
-        return [grad_x] + [
-            next(parts).view_as(param).to(param.dtype) if flag else None
+        # Each gradient gets memory of its own, as in torch. Views would share one version counter too.
+        gradients = [
+            param.new_empty(param.shape) if flag else None
             for param, flag in zip(params, self.wanted, strict=True)
         ]
+        targets = [gradient for gradient in gradients if gradient is not None]
+        if targets:
+            totals = partials.sum(0).split_with_sizes(self.sizes)
+            copy_each(targets, [total.view_as(target) for total, target in zip(totals, targets, strict=True)])
+        return [grad_x, *gradients]
