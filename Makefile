@@ -24,7 +24,7 @@ test-oldest: $(VENV)-oldest/.dev
 	$(PYTHON) -m venv $*
 
 $(VENV)/.run: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(VENV)/bin/python -m pip install -q --no-compile -e .
+	$(VENV)/bin/python -m pip install -q --no-compile -e ".[charts]"
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/pyvenv.cfg

@@ -29,7 +29,7 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - run: .ci/gpu --out out/gpu
+      - run: .ci/gpu all --out out/gpu
       - uses: actions/upload-artifact@v4
         if: always()
         with:

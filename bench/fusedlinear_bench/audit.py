@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import statistics
+import tempfile
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -23,9 +25,10 @@ from fusedlinear.backends import torch_ops
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import describe
 from fusedlinear.timing import graph_seconds
-from fusedlinear_bench import contenders, suites, timing, workload
+from fusedlinear_bench import ahead, contenders, suites, timing, workload
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.devices import Cpu, open_device
+from fusedlinear_bench.files import replace_file
 
 FORMAT = 1
 SECONDS = 0.05  # of wall timing for each contender
@@ -99,16 +102,23 @@ def run(cases: Sequence[Case], device: Cpu, out: Path, seconds: float) -> list[d
             rows.append(row)
             print(f"{row['problem']} on {task.facts.name}: {row.get('error') or row['gap']}", flush=True)
             document = {"format": FORMAT, "gpu": task.facts.name, "torch": torch.__version__, "rows": rows}
-            out.with_suffix(".part").write_text(json.dumps(document, indent=1))
-            out.with_suffix(".part").replace(out)
+            replace_file(out, json.dumps(document, indent=1).encode())
     return rows
+
+
+def _compile_candidates(case: Case, device: Cpu, backend: str) -> None:
+    """Audit `case` only to leave its candidates in Triton's cache."""
+    with tempfile.TemporaryDirectory() as scratch, fl.backend(backend):
+        run([case], device, Path(scratch) / "planner.json", math.inf)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="the folder for planner.json")
     parser.add_argument("--seconds", type=float, default=400, help="start no case after this long")
+    parser.add_argument("--jobs", type=int, default=0, help="first compile in this many processes")
     options = parser.parse_args(arguments)
+    end = time.monotonic() + options.seconds
     if torch.cuda.is_available():
         names = ("chains", "layers", "latency", "wide-models", "gated")
         listed = [case for name in names for case in suites.suite(name)]
@@ -120,8 +130,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     else:  # a rehearsal in Triton's interpreter, whose times say nothing of a GPU
         cases, backend = [Case(8, (16, 16), dtype="float16"), Case(8, (4, 16, 4), dtype="float16")], "triton"
     options.out.mkdir(parents=True, exist_ok=True)
+    device = open_device(None, backend)
+    if options.jobs > 0:
+        calls = {case: partial(_compile_candidates, case, device, backend) for case in cases}
+        ahead.in_parallel(calls, options.jobs, options.seconds)
     with fl.backend(backend):
-        rows = run(cases, open_device(None, backend), options.out / "planner.json", options.seconds)
+        rows = run(cases, device, options.out / "planner.json", end - time.monotonic())
     print(summary(rows))
     return int(not rows or not all(row.get("gap") for row in rows))
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
+from fusedlinear_bench.files import replace_file
 from fusedlinear_bench.report import mark, row_count
-from fusedlinear_bench.results import OK, Results, Row, replace_file
+from fusedlinear_bench.results import OK, Results, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from fusedlinear_bench import options, report, suites
 from fusedlinear_bench.compare import compare
 from fusedlinear_bench.errors import UsageError
 from fusedlinear_bench.results import load
-from fusedlinear_bench.run import DERIVED_FILES, INTERRUPTED, claim, export, layered, run
+from fusedlinear_bench.run import DERIVED_FILES, INTERRUPTED, claim, export, layered, locked, run
 from fusedlinear_bench.scoring import label
 
 BAD_INPUT = 2
@@ -36,8 +37,9 @@ def _compare(arguments: argparse.Namespace, console: Console) -> int:
 def _report(arguments: argparse.Namespace, console: Console) -> int:
     results = load(arguments.results)
     if arguments.out:
-        claim(arguments.out, DERIVED_FILES, arguments.overwrite)
-        export(results, arguments.out)
+        with locked(arguments.out):
+            claim(arguments.out, DERIVED_FILES, arguments.overwrite)
+            export(results, arguments.results, arguments.out, console)
     report.show(results, console)
     return 0
 
@@ -59,6 +61,7 @@ def _suites(arguments: argparse.Namespace, console: Console) -> int:
         report.table(["suite", "cases", "targets on an H100"], lines, ["suite", "targets on an H100"])
     )
     console.print("\ndefault: a short run, sized for this machine")
+    console.print("headline: one case of each kind from the table")
     for name, members in suites.GROUPS.items():
         console.print(f"{name}: {'every suite in the table' if name == 'all' else ', '.join(members)}")
     return 0
@@ -110,6 +113,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words or (words[0].startswith("--") and words[0] not in ("--help", "--version")):
         words.insert(0, "run")
     arguments = parser().parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results may hold text that the locale cannot encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return arguments.function(arguments, Console(markup=False, emoji=False, highlight=False))
     except (UsageError, OSError) as error:

@@ -21,7 +21,7 @@ from fusedlinear_bench.workload import Call
 
 def processor() -> str:
     info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    found = re.search(r"model name\s*: (.+)", info.read_text("utf-8", "replace")) if info.exists() else None
     return found[1] if found else platform.processor() or platform.machine()
 
 

@@ -44,6 +44,20 @@ def marking(record: Entry | Row) -> Iterator[None]:
 
 
 @contextmanager
+def precision(tf32: bool) -> Iterator[None]:
+    """Allow TF32 for every contender, if `tf32` says so."""
+    if not tf32:
+        yield
+        return
+    matmul = torch.backends.cuda.matmul  # unlike fp32_precision, this leaves the older getters working
+    previous, matmul.allow_tf32 = matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = previous
+
+
+@contextmanager
 def conditions(case: Case, names: Sequence[str], device: Cpu, backend: str) -> Iterator[None]:
     """The settings under which these contenders are built and called."""
     with (
@@ -67,6 +81,12 @@ def warm_up(name: str, call: Call, device: Cpu) -> float:
     for _ in range(CUDA_GRAPH_WARMUPS * (name in REPLAYED)):
         call()
     return first
+
+
+def first_call(case: Case, name: str, device: Cpu, backend: str, tf32: bool) -> float:
+    """The seconds of one contender's first call, which leaves its kernels in Triton's cache."""
+    with precision(tf32), conditions(case, [name], device, backend):
+        return warm_up(name, contenders.make(name, build(case, device.device), device), device)
 
 
 def rotation(workload: Workload, device: Cuda) -> list[Workload]:

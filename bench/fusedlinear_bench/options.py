@@ -128,6 +128,7 @@ SETTINGS = {
     "tf32": Option(_switch, None, "allow TF32 for every contender"),
     "seconds": Option(_duration, "TIME", "spent timing each contender; default 0.3"),
     "budget": Option(_duration, "TIME", "stop after this long, as in 90s or 7m"),
+    "jobs": Option(_count, "N", "compile GPU kernels in N processes before timing starts"),
     "out": Option(str, "DIR", "folder for the results; default out/bench-DATE-TIME"),
 }
 OPTIONS = GRID | SETTINGS

@@ -6,15 +6,13 @@ Stored files must open whole in every later release. Within a version, only add 
 from __future__ import annotations
 
 import json
-import os
-from dataclasses import asdict, dataclass, field, is_dataclass
-from functools import cache
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
 
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.errors import UsageError
+from fusedlinear_bench.files import replace_file
 
 FORMAT, VERSION = "fusedlinear-bench", 1
 FILE_NAME = "results.json"
@@ -125,52 +123,42 @@ class Results:
     summary: dict[str, Any] = field(default_factory=dict)
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """Whenever the process is killed, `path` is whole: the old content or the new."""
-    draft = path.with_name(f".{path.name}.tmp")
-    try:
-        draft.write_bytes(content)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def save(results: Results, path: Path) -> None:
     document = {"format": FORMAT, "version": VERSION, **vars(results)}
     replace_file(path, json.dumps(document, indent=1, default=vars, allow_nan=False).encode() + b"\n")
 
 
-_hints = cache(get_type_hints)
+def _records(document: dict[str, Any], source: str) -> Results:
+    try:
+        import pydantic  # only reading needs it, so a machine that lacks it can still measure
+    except ImportError:
+        raise UsageError(f"reading {source} needs pydantic: pip install pydantic") from None
+    try:
+        # From JSON text, because strict mode takes an object for a dataclass only there.
+        return pydantic.TypeAdapter(Results).validate_json(json.dumps(document), strict=True)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
+        found = "missing" if fault["type"] == "missing" else f"{fault['input']!r:.40} ({fault['msg']})"
+        raise UsageError(f"{source} is damaged: {place.lstrip('.')} is {found}") from None
 
 
-def _decode(hint: Any, value: Any, where: str) -> Any:
-    origin, arguments = get_origin(hint), get_args(hint)
-    if origin is UnionType:
-        return None if value is None and NoneType in arguments else _decode(arguments[0], value, where)
-    if isinstance(hint, type) and is_dataclass(hint) and isinstance(value, dict):
-        known = {key: kind for key, kind in _hints(hint).items() if key in value}
-        return hint(**{key: _decode(kind, value[key], f"{where}.{key}") for key, kind in known.items()})
-    if origin is dict and isinstance(value, dict):
-        return {key: _decode(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
-    if origin in (list, tuple) and isinstance(value, list):
-        return origin(_decode(arguments[0], item, f"{where}[{at}]") for at, item in enumerate(value))
-    if hint is Any or type(value) is hint or (hint is float and type(value) is int):
-        return value
-    raise ValueError(f"{where.lstrip('.')} is {value!r:.40}; expected {hint.__name__}")
+def parse(content: bytes, source: str) -> Results:
+    """Read the content of a results file. Errors call it `source`."""
+    try:
+        document = json.loads(content)
+    except ValueError as error:
+        raise UsageError(f"{source} is not JSON: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise UsageError(f"{source} is not a results file of {FORMAT}")
+    if document.get("version") != VERSION:
+        raise UsageError(
+            f"{source} has format version {document.get('version')}; this release reads {VERSION}"
+        )
+    return _records(document, source)
 
 
 def load(path: Path) -> Results:
     """Open a results file, or the one in a folder."""
     path = path / FILE_NAME if path.is_dir() else path
-    try:
-        document = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UsageError(f"{path} is not JSON: {error}") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise UsageError(f"{path} is not a results file of {FORMAT}")
-    if document.get("version") != VERSION:
-        raise UsageError(f"{path} has format version {document.get('version')}; this release reads {VERSION}")
-    try:
-        return _decode(Results, document, "")
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"{path} is damaged: {error}") from None
+    return parse(path.read_bytes(), str(path))

@@ -7,7 +7,8 @@ import io
 from dataclasses import asdict
 from pathlib import Path
 
-from fusedlinear_bench.results import CLOCKS, Results, Row, replace_file
+from fusedlinear_bench.files import replace_file
+from fusedlinear_bench.results import CLOCKS, Results, Row
 
 CSV_NAME = "results.csv"
 FORMULA_STARTS = ("=", "+", "-", "@")

@@ -155,7 +155,21 @@ DEFAULTS = {
     "interpreter": [*_float32("16-4", 1, 64), *_float32("3-10-5-1", 1, 64, activation="sigmoid")],
 }
 
-NAMES = ("default", *SUITES, *GROUPS)
+# One case of each kind, for a GPU that is free for minutes only. Each is in a suite, and has its targets.
+HEADLINE = [
+    *_cases("32-64-64-64-16", 2**20),
+    *_float32("32-64-64-64-16", 2**20),
+    *WIDE_128,
+    *_float32("768-3072", 8192, activation="gelu"),
+    *_cases("256-256", 2**18, activation="sigmoid"),
+    *_cases("768-3072", 8192, activation="gelu"),
+    *_float32("17-64-64-6", 1, activation="tanh"),
+    *_cases("32-64-64-64-16", 2**20, mode="train"),
+    *_cases("63-256-256-256-256-4", 2**18),
+    *_cases("4096-11008", 8, activation="silu"),
+]
+
+NAMES = ("default", "headline", *SUITES, *GROUPS)
 TARGETS: dict[str, dict[Case, tuple[Target, ...]]] = {
     "cuda": {case: targets for listed in SUITES.values() for case, targets in listed if targets},
     "cpu": {
@@ -169,4 +183,6 @@ def suite(name: str, kind: str = "cuda") -> list[Case]:
     """The cases of a suite or group. `kind` ("cuda", "cpu" or "interpreter") sizes the default suite."""
     if name == "default":
         return DEFAULTS[kind]
+    if name == "headline":
+        return HEADLINE
     return [listed.case for member in GROUPS.get(name, (name,)) for listed in SUITES[member]]

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from fusedlinear_bench import provenance
+from fusedlinear_bench import ahead, provenance
 from fusedlinear_bench.cases import Case
-from fusedlinear_bench.contenders import COMPILED
+from fusedlinear_bench.contenders import COMPILED, OURS, unfit
 from fusedlinear_bench.devices import Cpu
 from fusedlinear_bench.errors import describe
-from fusedlinear_bench.measure import marking, measure
+from fusedlinear_bench.measure import first_call, marking, measure
 from fusedlinear_bench.results import OK, WRONG, Entry, Results, Row, save
 from fusedlinear_bench.scoring import score, summarise
 from fusedlinear_bench.timing import copy_bandwidth, matmul_rate
@@ -72,13 +72,14 @@ class Sweep:
     path: Path
     device: Cpu
     seconds: float
-    # Told the steps done, the steps in all, and what is running now.
+    # Told the steps done (-1 while compiling ahead), the steps in all, and what is running now.
     progress: Callable[[int, int, str], None] = lambda done, total, stage: None
     commit: str | None = field(default_factory=provenance.commit)
 
     def __post_init__(self) -> None:
         self.places = {row.case: at for at, row in enumerate(self.results.rows)}
         self.next_save = 0.0
+        self.first_calls: dict[tuple[Case, str], float] = {}  # of the contenders that were compiled ahead
 
     def steps(self, cases: Sequence[Case], names: Sequence[str]) -> list[tuple[Case, Sequence[str]]]:
         """What is left to do. Compiling is slow, so every case gets a row without it first."""
@@ -94,7 +95,7 @@ class Sweep:
         return (row is None or row.status == OK) and bool(set(names) - set(row.contenders if row else quick))
 
     def run(
-        self, cases: Sequence[Case], names: Sequence[str], budget: float | None
+        self, cases: Sequence[Case], names: Sequence[str], budget: float | None, jobs: int | None = None
     ) -> KeyboardInterrupt | None:
         """Measure what `results` lacks. Returns what stopped the sweep early, if anything did."""
         steps, end = self.steps(cases, names), self.device.clock() + (budget or float("inf"))
@@ -108,6 +109,11 @@ class Sweep:
         self._save()
         try:
             with deadline(budget):
+                if jobs:
+                    self.progress(-1, len(steps), f"compiling in {jobs} processes:")
+                    self._compile_ahead(
+                        [case for case in cases if self._lacks(case, names)], names, jobs, budget
+                    )
                 for done, (case, wanted) in enumerate(steps):
                     if self._lacks(case, wanted):
                         self._step(case, wanted, partial(announce, done, case))
@@ -118,6 +124,18 @@ class Sweep:
             self._save()
         return None
 
+    def _compile_ahead(
+        self, cases: list[Case], names: Sequence[str], jobs: int, budget: float | None
+    ) -> None:
+        machine = self.results.machine
+        calls = {
+            (case, name): partial(first_call, case, name, self.device, machine.backend, machine.tf32)
+            for name in (OURS, *(name for name in names if name in COMPILED))
+            for case in cases
+            if not unfit(name, case, self.device)
+        }
+        self.first_calls = ahead.in_parallel(calls, jobs, budget)
+
     def _step(self, case: Case, names: Sequence[str], announce: Callable[[str], None]) -> None:
         announce("setting up")
         self._ceilings(case.dtype)
@@ -126,6 +144,8 @@ class Sweep:
         names = list(dict.fromkeys([*(earlier.contenders if earlier else ()), *names]))
         row = measure(case, names, self.device, backend, self.seconds, announce)
         row.commit = self.commit
+        for name, entry in row.contenders.items():  # the first call on record is the one that compiled
+            entry.first_call_seconds = self.first_calls.get((case, name), entry.first_call_seconds)
         if earlier and row.status not in (OK, WRONG):
             row, note, status = earlier, row.note, row.status
             row.contenders |= {name: Entry(status, note) for name in names if name not in row.contenders}

@@ -4,8 +4,10 @@ results-v1.json pins format version 1 and must never be rewritten. Its figures a
 """
 
 import csv
+import io
 import json
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,13 +48,29 @@ def test_a_file_saved_again_on_windows_reads_the_same(tmp_path, encoding):
         ('"version": 1', '"version": 2', "format version 2"),
         ('"median": 0.0001,', '"median": "fast",', "rows[0].contenders.fused.device.median is 'fast'"),
         ('"median": 0.0001,', '"median": 0,', "expected a positive time"),
-        ('"machine":', '"engine":', "machine"),
+        ('"machine":', '"engine":', "machine is missing"),
+        ('"median": 0.0001,', '"median": "0.5",', "rows[0].contenders.fused.device.median is '0.5'"),
+        ('"bias": true', '"bias": 1', "rows[0].case.bias is 1"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named_with_the_cause(tmp_path, capsys, old, new, message):
     (tmp_path / "bad.json").write_text(STORED.read_text().replace(old, new, 1))
     assert main(["report", str(tmp_path / "bad.json")]) == 2
     assert message in (error := capsys.readouterr().err) and "bad.json" in error
+
+
+def test_keys_of_a_later_release_are_passed_over(tmp_path):
+    (tmp_path / "results.json").write_text(STORED.read_text().replace('"median":', '"later": 1, "median":'))
+    assert load(tmp_path) == load(STORED)
+
+
+def test_text_that_the_locale_cannot_encode_is_escaped(tmp_path, monkeypatch):
+    results = load(STORED)
+    results.machine.device = "Procéssor"
+    save(results, tmp_path / "results.json")
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["report", str(tmp_path)]) == 0
+    assert rb"Proc\xe9ssor" in out.buffer.getvalue()
 
 
 def test_a_failed_save_leaves_the_earlier_file_whole(tmp_path, monkeypatch):
@@ -90,7 +108,11 @@ def test_the_report_fits_and_shows_losses_and_failures_without_colour(monkeypatc
 def test_report_draws_again_but_replaces_nothing_unasked(tmp_path):
     command = ["report", str(STORED), "--out", str(tmp_path)]
     assert main(command) == 0
-    assert sorted(os.listdir(tmp_path)) == ["heatmap.png", "results.csv", "speedup.png"]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == [
+        "heatmap.png",
+        "results.csv",
+        "speedup.png",
+    ]
     assert main(command) == 2
 
 

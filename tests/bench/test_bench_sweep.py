@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from bench_doubles import SteadyCpu
 
-from fusedlinear_bench import contenders, devices, provenance, run, suites, sweep
+from fusedlinear_bench import ahead, contenders, devices, provenance, run, suites, sweep
 from fusedlinear_bench.cli import main
 from fusedlinear_bench.results import load
 from support import python
@@ -68,7 +68,8 @@ def rows_in(folder):
 def test_a_grid_gives_a_table_json_csv_and_charts(device, tmp_path, capsys):
     flags = "--rows 1,33 --widths 5,9,2 --activation relu,sigmoid --dtype float32,bfloat16 --peers eager"
     assert main(["run", *flags.split(), "--out", str(tmp_path)]) == 0
-    assert sorted(os.listdir(tmp_path)) == ["heatmap.png", "results.csv", "results.json", "speedup.png"]
+    written = sorted(path.name for path in tmp_path.glob("[!.]*"))
+    assert written == ["heatmap.png", "results.csv", "results.json", "speedup.png"]
     assert all(path.read_bytes().startswith(b"\x89PNG") for path in tmp_path.glob("*.png"))
     results = load(tmp_path)
     assert results.complete and [row.status for row in results.rows] == ["ok"] * 8
@@ -127,6 +128,49 @@ def test_an_interrupt_keeps_finished_rows_and_resume_runs_the_rest(bench, measur
     assert bench(f"{flags} --resume") == 0
     assert measured == [(1, 2), (2, 2), (3, 2)]
     assert load(tmp_path).complete and load(tmp_path).rows[:2] == first.rows
+
+
+@pytest.mark.parametrize("flag", ["--resume", "--overwrite"])
+def test_a_second_run_into_a_busy_folder_is_refused(bench, measured, tmp_path, capsys, flag):
+    codes = []
+    measured.before[1] = lambda: codes.append(bench(f"--rows 9 --widths 4,3 --peers eager {flag}"))
+    assert bench(THREE) == 0
+    assert codes == [2] and "another run is writing" in capsys.readouterr().err
+    assert rows_in(tmp_path) == [1, 2, 3]
+    assert bench("--rows 9 --resume") == 0
+    assert rows_in(tmp_path) == [1, 2, 3, 9]
+
+
+def test_resuming_nothing_needs_cases(device, tmp_path, capsys):
+    assert main(["run", "--resume", "--out", str(tmp_path / "mistyped")]) == 2
+    assert "to resume" in capsys.readouterr().err and os.listdir(tmp_path) == []
+
+
+def test_a_run_needs_neither_matplotlib_nor_pydantic(tmp_path):
+    hidden = "import sys; sys.modules.update(matplotlib=None, pydantic=None)"
+    script = f"{hidden}; from fusedlinear_bench.cli import main; main(sys.argv[1:]); main(['report', 'DIR'])"
+    flags = "run --rows 8 --widths 16,4 --peers eager --seconds 0.01 --out DIR"
+    done = python("-c", script, *flags.split(), cwd=tmp_path)
+    assert rows_in(tmp_path / "DIR") == [8] and (tmp_path / "DIR/results.csv").exists()
+    assert "pip install matplotlib" in done.stdout and "report DIR/results.json --out DIR" in done.stdout
+    assert "pip install pydantic" in done.stderr
+
+
+def test_jobs_compile_ours_then_the_peers_before_any_timing(bench, measured, tmp_path, monkeypatch):
+    asked = []
+
+    def in_parallel(calls, jobs, budget):
+        assert (measured, jobs, budget) == ([], 3, 3600)
+        asked.extend((case.rows, name) for case, name in calls)
+        return {key: 100 + call() for key, call in calls.items() if key[0].rows == 1}
+
+    monkeypatch.setattr("torch.compile", lambda model, **options: model)
+    monkeypatch.setattr(ahead, "in_parallel", in_parallel)
+    assert bench("--rows 1,2 --widths 4,2 --peers compile --jobs 3 --budget 1h") == 0
+    assert asked == [(1, "fused"), (2, "fused"), (1, "compile-plain"), (2, "compile-plain")]
+    # The first call on record is the one that compiled. The clock is a supplied one.
+    firsts = [[entry.first_call_seconds for entry in row.contenders.values()] for row in load(tmp_path).rows]
+    assert firsts == [pytest.approx([0.05, 100.05, 100.05]), pytest.approx([0.05] * 3)]
 
 
 def test_the_budget_ends_the_sweep_and_says_how_to_go_on(bench, measured, device, tmp_path, capsys):
