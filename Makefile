@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
 
-.PHONY: bench test lint test-oldest
+.PHONY: bench test lint test-oldest test-emulated
 
 bench: $(VENV)/.run
 	$(VENV)/bin/fusedlinear-bench run $(ARGS)
@@ -19,6 +19,13 @@ lint: $(VENV)/.dev
 # The kernel and launch tests on the oldest supported stack. Its interpreter needs an older NumPy.
 test-oldest: $(VENV)-oldest/.dev
 	$(VENV)-oldest/bin/python -m pytest -n auto --dist worksteal -m "kernels or machine_code" $(ARGS)
+
+# The compiled kernels in the emulator: Hopper on both stacks, and Ampere on the newer.
+EMULATED = -m pytest -n auto --dist worksteal -m emulated $(ARGS)
+test-emulated: $(VENV)/.dev $(VENV)-oldest/.dev
+	$(VENV)-oldest/bin/python $(EMULATED) --emulate h100
+	$(VENV)/bin/python $(EMULATED) --emulate h100
+	$(VENV)/bin/python $(EMULATED) --emulate a100
 
 %/pyvenv.cfg:
 	$(PYTHON) -m venv $*

@@ -81,6 +81,8 @@ def pytest_collection_finish(session):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not CUDA:
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("compiled") and interpreted():
+        pytest.skip("needs a CUDA GPU or --emulate")
     if (item.get_closest_marker("kernels") or item.get_closest_marker("machine_code")) and not TRITON:
         pytest.skip("needs Triton, which runs on Linux only")
 
@@ -137,6 +139,13 @@ def pretend(monkeypatch):
 
     yield change
     support._facts.cache_clear()
+
+
+@pytest.fixture
+def self_check_on(monkeypatch):
+    """Turns the self-check on, with no earlier verdict remembered."""
+    monkeypatch.setenv("FUSEDLINEAR_SELF_CHECK", "1")
+    monkeypatch.setattr("fusedlinear.backends.triton.steps.verdicts", {})
 
 
 @pytest.fixture

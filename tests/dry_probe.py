@@ -1,11 +1,12 @@
 """Calls the library on a GPU that runs nothing, and prints what was compiled and launched as JSON.
 
-    python dry_probe.py GPU workloads|launch_path
+    python dry_probe.py GPU workloads|random_shapes|launch_path
 
 test_machine_code.py runs it, because Triton's driver and interpreter are chosen once for a process.
 """
 
 import json
+import random
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +50,22 @@ CASES = [
 CASES = list(dict.fromkeys(CASES))
 
 
+def _random_case(seed):
+    pick = random.Random(seed)
+    depth, mode = pick.randint(1, 4), pick.choice(["infer", "train"])
+    widest = 2048 if depth == 1 else pick.choice([32, 64, 128, 256])
+    return Case(
+        2 ** pick.randint(4, 18),
+        tuple(pick.randint(1, widest) for _ in range(depth + 1)),
+        pick.choice(["relu", "tanh", "sigmoid", "gelu", "silu", "elu"]),
+        dtype=pick.choice(["float32", "bfloat16", "float16"]),
+        mode=mode,
+    )
+
+
+RANDOM_CASES = [_random_case(seed) for seed in range(16)]
+
+
 def leaves_a_register_operand_in_flight(ttgir):
     """Whether a Hopper product whose left operand is in registers is not waited for before the next one."""
     pending = False
@@ -82,12 +99,12 @@ def _derivative(case, y):
     )
 
 
-def workloads(gpu):
+def compile_all(cases, gpu):
     from fusedlinear.backends.triton.driver import Kernel
 
     kept, keep, report = [], Kernel._keep, {}
     Kernel._keep = lambda self, compiled, run: (kept.append(compiled), keep(self, compiled, run))
-    for case in CASES:
+    for case in cases:
         routes.forget()
         del kept[:]
         before = gpu.launches
@@ -99,6 +116,7 @@ def workloads(gpu):
             continue
         kernels = [
             asdict(inspect(each.name, each.kernel, each.metadata.shared))
+            | {"loaded with": [each.n_regs, 4 * each.n_spills]}
             | {"hazard": leaves_a_register_operand_in_flight(each.asm["ttgir"])}
             for each in kept
         ]
@@ -158,4 +176,5 @@ def launch_path(gpu):
 if __name__ == "__main__":
     dry = DryGpu(sys.argv[1])
     with fl.backend("triton"):
-        print(json.dumps({"workloads": workloads, "launch_path": launch_path}[sys.argv[2]](dry)))
+        cases = {"workloads": CASES, "random_shapes": RANDOM_CASES}.get(sys.argv[2])
+        print(json.dumps(compile_all(cases, dry) if cases else launch_path(dry)))

@@ -3,7 +3,7 @@
 import math
 import subprocess
 import sys
-from itertools import pairwise
+from itertools import compress, pairwise
 from os import environ, pathsep
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from fusedlinear.activations import TABLE, resolve
 from fusedlinear.backends.forward import plan_route
 from fusedlinear.backends.problems import problem_of
 from fusedlinear.backends.support import kernel_device
+from fusedlinear.planning import planner, plans
 from fusedlinear.spec import Spec
 
 ROOT = Path(__file__).parent.parent
@@ -118,10 +119,39 @@ def assert_accurate(spec, x, params, ours=None):
     assert_within(ours, peer, exact, accuracy.magnitude(spec, x, params))
 
 
-def gradients(function, spec, tensors, grad, wanted):
+def gradients(function, spec, tensors, grad, wanted=None):
+    wanted = wanted or [True] * len(tensors)
     leaves = [tensor.detach().requires_grad_(flag) for tensor, flag in zip(tensors, wanted, strict=True)]
     y = function(spec, leaves[0], leaves[1:])
     return y, torch.autograd.grad(y, [leaf for leaf in leaves if leaf.requires_grad], grad)
+
+
+def _summed_terms(spec, tensors, grad):
+    """The gradients of the same layers with no activations, and with every term made positive."""
+    linear = spec._replace(activations=(resolve(None),) * len(spec.activations))
+    gain = math.prod(each.gain for each in spec.activations)
+    return gradients(plain, linear, [tensor.abs() for tensor in tensors], gain * grad.abs())[1]
+
+
+def gradient_magnitudes(spec, x, params, grad):
+    """The size of what each gradient's accumulator adds up: `accuracy.magnitude`, for the backward pass.
+
+    Each layer is taken alone, with its true input and output gradient, so the bound does not grow with depth.
+    In float64 torch is the reference, and its error cannot stand for that of the other layers.
+    """
+    carries = x.dtype == torch.float64
+    x, grad, *params = (tensor.detach().double() for tensor in (x, grad, *params))
+    if carries:
+        return _summed_terms(spec, [x, *params], grad)
+    layers, states = [spec.section(at, at + 1) for at in range(spec.depth)], [x.requires_grad_()]
+    for layer, where in layers:
+        states.append(plain(layer, states[-1], params[where]))
+    grads = torch.autograd.grad(states[-1], states[1:], grad)
+    sizes = [
+        _summed_terms(layer, [state, *params[where]], state_grad)
+        for (layer, where), state, state_grad in zip(layers, states[:-1], grads, strict=True)
+    ]
+    return [sizes[0][0], *(size for each in sizes for size in each[1:])]
 
 
 def assert_gradients_accurate(spec, x, params, wanted=None, grad=None, function=fused):
@@ -133,14 +163,20 @@ def assert_gradients_accurate(spec, x, params, wanted=None, grad=None, function=
     assert_accurate(spec, x, params, y.detach())
     peer = gradients(plain, spec, tensors, grad, wanted)[1]
     exact = gradients(plain, spec, [tensor.double() for tensor in tensors], grad.double(), wanted)[1]
-    # What the accumulators add up: the gradients of the same network with every term made positive.
-    linear = spec._replace(activations=(resolve(None),) * len(spec.activations))
-    gain = math.prod(each.gain for each in spec.activations)
-    sizes = gradients(plain, linear, [t.double().abs() for t in tensors], gain * grad.double().abs(), wanted)[
-        1
-    ]
+    sizes = compress(gradient_magnitudes(spec, x, params, grad), wanted)
     for index, values in enumerate(zip(ours, peer, exact, sizes, strict=True)):
         assert_within(*values, what=f"gradient {index}")
+
+
+def device_facts(device):
+    """Of the GPU that runs the kernels, whether it is real, emulated or the interpreter's stand-in."""
+    return kernel_device("triton", torch.ones(1, device=device), ())
+
+
+def planned(spec, x, params, facts):
+    """The text of the plan that the `triton` backend would take on that GPU. Nothing is compiled."""
+    problem = problem_of(spec, x, params)
+    return plans.describe(problem, planner.plan(problem, facts, True))
 
 
 def run_plan(plan, spec, x, params, multiprocessors=None, keep_sums=False):

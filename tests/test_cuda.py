@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import fusedlinear as fl
+from forms import FORMS, assert_ran
+from fusedlinear.dispatch import record
 from fusedlinear.planning.plans import TorchStep
 from support import (
     DTYPES,
@@ -19,54 +21,66 @@ from support import (
 )
 
 pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
+# test_forms.py checks, with no GPU, that an H100 takes these forms.
 CALLS = pytest.mark.parametrize(
-    ("widths", "rows", "dtype"),
-    [
-        ([17, 64, 64, 6], 64, torch.float32),
-        ([768, 1024], 4096, torch.bfloat16),
-        ([512, 512], 2048, torch.float32),
-    ],
-    ids=["chain", "tma", "split"],
+    "form", [pytest.param(FORMS[name], id=name) for name in ("64-chain", "tma", "tma-staged")]
 )
+
+
+def fused_in(form, spec, x, params):
+    with record() as calls:
+        y = fused(spec, x, params)
+    assert_ran(form, *calls, full=True)
+    return y
 
 
 @CALLS
 @pytest.mark.parametrize("warm", [True, False])
-def test_a_call_is_captured_in_a_graph(widths, rows, dtype, warm, monkeypatch):
-    spec, x, params = make(widths, rows, "relu", dtype, "cuda")
-    plain(spec, x, params)  # cuBLAS makes its handle
+def test_a_call_is_captured_in_a_graph(kernels, form, warm):
+    spec, x, params = form.make("cuda", full=True)
     if warm:
         fused(spec, x, params)
-    else:
-        monkeypatch.setenv("FUSEDLINEAR_SELF_CHECK", "1")
-        monkeypatch.setattr("fusedlinear.backends.triton.steps.verdicts", {})
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = fused(spec, x, params)
+        y = fused_in(form, spec, x, params)
     x.normal_()
     graph.replay()
     assert_accurate(spec, x, params, y)
 
 
+def test_torch_ops_are_captured_in_place_of_a_kernel_that_is_not_yet_checked(self_check_on, launches):
+    form = FORMS["64-chain"]
+    spec, x, params = form.make("cuda", full=True)
+    plain(spec, x, params)  # cuBLAS makes its handle
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fused(spec, x, params)
+    assert launches == []
+    x.normal_()
+    graph.replay()
+    assert_accurate(spec, x, params, y)
+    assert_accurate(spec, x, params, fused_in(form, spec, x, params))
+    assert "chain" in launches
+
+
 @CALLS
-def test_a_side_stream_is_followed(kernels, widths, rows, dtype):
-    spec, x, params = make(widths, rows, "tanh", dtype, "cuda")
+def test_a_side_stream_is_followed(kernels, form):
+    spec, x, params = form.make("cuda", full=True)
     fused(spec, x, params)
     busy = torch.randn(4096, 4096, device="cuda")
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         busy @ busy @ busy
-        y = fused(spec, x.normal_(), params)
+        y = fused_in(form, spec, x.normal_(), params)
     torch.cuda.synchronize()
     assert_accurate(spec, x, params, y)
 
 
 @CALLS
-def test_threads_on_a_cold_cache(kernels, widths, rows, dtype):
-    call = make(widths, rows, "tanh", dtype, "cuda")
+def test_threads_on_a_cold_cache(kernels, form):
+    call = form.make("cuda", full=True)
 
     def work(_):
         with fl.backend("triton"):
-            return fused(*call)
+            return fused_in(form, *call)
 
     with ThreadPoolExecutor(4) as pool:
         for y in pool.map(work, range(8)):
@@ -75,9 +89,9 @@ def test_threads_on_a_cold_cache(kernels, widths, rows, dtype):
 
 @CALLS
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_a_gpu_that_is_not_current(kernels, widths, rows, dtype):
+def test_tensors_on_a_gpu_that_is_not_current(kernels, form):
     for _ in range(2):
-        assert_gradients_accurate(*make(widths, rows, "tanh", dtype, "cuda:1"))
+        assert_gradients_accurate(*form.make("cuda:1", full=True))
     assert torch.cuda.current_device() == 0
 
 

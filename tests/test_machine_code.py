@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from dry_gpu import GPUS
-from dry_probe import CASES, leaves_a_register_operand_in_flight
+from dry_probe import CASES, RANDOM_CASES, leaves_a_register_operand_in_flight
 from support import ROOT, python
 
 pytestmark = [
@@ -24,32 +24,44 @@ def probe(gpu, what):
     )
 
 
-def known_spill(gpu, case):
-    """The bytes that a thread is known to spill, as docs/architecture.md lists them."""
+# On any shape, spill loads and stores stay under this share of a kernel's instructions, so that they cannot
+# be what bounds it. The benchmark's plans are held to none at all.
+MOST_SPILL_SHARE = 0.1
+
+
+def is_known_to_spill(gpu, case):
+    """The open faults that docs/architecture.md lists."""
     capability, triton_3_9 = GPUS[gpu][0], version("triton").startswith("3.9.")
     if case.widths[1:3] == (256, 256) and case.dtype == "bfloat16":
-        return {80: 192, 89: 200 if triton_3_9 else 192, 90: 88 * triton_3_9, 100: 0, 120: 192}[capability]
-    if triton_3_9 and (capability, case.widths, case.dtype) == (100, (2, 20, 20, 20, 1), "bfloat16"):
-        return 8
+        return capability in (80, 89, 120) or (triton_3_9 and capability == 90)
     if case.train and len(case.widths) > 2 and 128 in case.widths:
-        return 32
-    return 0
+        return not version("triton").startswith(("3.6.", "3.8."))
+    return triton_3_9 and (capability, case.widths, case.dtype) == (100, (2, 20, 20, 20, 1), "bfloat16")
+
+
+def kernel_faults(gpu, kernel):
+    if kernel["shared_bytes"] > GPUS[gpu][2]:
+        yield f"takes {kernel['shared_bytes']} bytes of shared memory"
+    spills = kernel["opcodes"].get("LDL", 0) + kernel["opcodes"].get("STL", 0)
+    if spills > MOST_SPILL_SHARE * kernel["instructions"]:
+        yield f"spills in {spills} of its {kernel['instructions']} instructions"
+    if kernel["loaded with"] != [kernel["registers"], kernel["stack_bytes"]]:
+        yield f"was loaded with registers and stack {kernel['loaded with']}, which are not its own"
+    if kernel["hazard"]:
+        yield "takes the form that old Hopper assemblers get wrong"
+    if kernel["unwritten_reads"]:
+        yield f"reads a register that was never written: {kernel['unwritten_reads'][0]}"
 
 
 def faults(gpu, case, found):
     if "error" in found:
         yield found["error"]
         return
-    capability, _, shared_bytes = GPUS[gpu]
+    capability = GPUS[gpu][0]
     if not case.train and found["launches"] != 1 and "split" not in found["plan"]:
         yield f"{found['launches']} launches"
     for kernel in found["kernels"]:
-        if kernel["shared_bytes"] > shared_bytes:
-            yield f"{kernel['name']} takes {kernel['shared_bytes']} bytes of shared memory"
-        if kernel["stack_bytes"] > known_spill(gpu, case):
-            yield f"{kernel['name']} spills {kernel['stack_bytes']} bytes"
-        if kernel["hazard"]:
-            yield f"{kernel['name']} takes the form that old Hopper assemblers get wrong"
+        yield from (f"{kernel['name']} {fault}" for fault in kernel_faults(gpu, kernel))
     opcodes = {opcode for kernel in found["kernels"] for opcode in kernel["opcodes"]}
     if (case.dtype in ("float16", "bfloat16") or "split " in found["plan"]) and case.rows >= 64:
         short = "tiled 32x" in found["plan"]  # a small problem, in tiles shorter than a warpgroup's
@@ -64,6 +76,24 @@ def faults(gpu, case, found):
 def test_default_plans_fit_do_not_spill_and_use_tensor_cores(gpu):
     report = probe(gpu, "workloads")
     assert [f"{case}: {fault}" for case in CASES for fault in faults(gpu, case, report[str(case)])] == []
+    spills = {
+        case: max((each["stack_bytes"] for each in report[str(case)]["kernels"]), default=0) for case in CASES
+    }
+    spills = {case: f"{case}: {size} bytes" for case, size in spills.items() if size}
+    assert [text for case, text in spills.items() if not is_known_to_spill(gpu, case)] == []
+    if spills:
+        pytest.xfail(f"all else holds, but these spill: {'; '.join(spills.values())}")
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_plans_of_random_shapes_fit_and_spill_little(gpu):
+    report = probe(gpu, "random_shapes")
+    assert [found["error"] for found in report.values() if "error" in found] == []
+    kernels = [(case, kernel) for case in RANDOM_CASES for kernel in report[str(case)]["kernels"]]
+    assert len(kernels) >= len(RANDOM_CASES)
+    assert [
+        f"{case}: {each['name']} {fault}" for case, each in kernels for fault in kernel_faults(gpu, each)
+    ] == []
 
 
 def test_the_scan_for_the_hopper_fault_finds_it():

@@ -4,12 +4,22 @@ import pytest
 import torch
 
 import fusedlinear as fl
+from forms import FORMS, form_of
 from fusedlinear.backends.problems import problem_of
-from fusedlinear.backends.support import kernel_device
 from fusedlinear.dispatch import record
 from fusedlinear.planning import candidates
 from fusedlinear.planning.plans import LayerStep
-from support import assert_accurate, assert_gradients_accurate, assert_within, fused, make, plain, run_plan
+from fusedlinear.planning.problem import H100
+from support import (
+    assert_accurate,
+    assert_gradients_accurate,
+    assert_within,
+    device_facts,
+    fused,
+    make,
+    plain,
+    run_plan,
+)
 
 CUDA = torch.cuda.is_available()
 bf16, f16, f32, f64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -23,6 +33,7 @@ PROBLEMS = {
     "two-inputs": ([2, 37], bf16, 2**15, {}),
     "few-rows": ([2100, 40], bf16, 8, {}),
     "few-rows-float32": ([2100, 24], f32, 2, {}),
+    "long-float32": ([2100, 24], f32, 64, {}),
     "float32": ([100, 136], f32, 2**15, {}),
     "float64": ([50, 40], f64, 64, {}),
     "gated": ([72, 200], bf16, 2**14, {"gated": True}),
@@ -37,10 +48,13 @@ PROBLEMS = {
     "float32-streamed-chain": ([300, 70, 6], f32, 64, {}),
 }
 
+# Their candidates hold the forms that test_forms.py lacks, because only `tune` or a whole GPU takes them.
+OTHER_FORMS = ["odd-wide", "few-rows", "few-rows-float32", "long-float32"]
 
-def _steps(name, spec, x, params):
+
+def _steps(name, spec, x, params, facts=None):
     problem = problem_of(spec, x, params)._replace(rows=PROBLEMS[name][2])
-    facts = kernel_device("triton", x, params)
+    facts = facts or device_facts(x.device)
     steps = candidates.chain_steps(problem, facts)
     if spec.depth == 1:  # the interpreter has no pipeline, so there its depth changes nothing
         found = candidates.layer_steps(problem, facts, thorough=True)
@@ -62,7 +76,22 @@ def _rows(step):
     return 2 * height + 3 if height > 1 else 3
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
+def test_no_form_of_plan_is_left_out_of_the_compiled_tests():
+    found = {
+        name: {form_of(str(step)) for step in _steps(name, *_call(name, "cpu", 1, "relu"), H100)}
+        for name in PROBLEMS
+    }
+    tested = {form.on_h100 for form in FORMS.values()}.union(*(found[name] for name in OTHER_FORMS))
+    assert set().union(*found.values()) - tested == set()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.forms, pytest.mark.emulated] if name in OTHER_FORMS else [])
+        for name in PROBLEMS
+    ],
+)
 def test_every_candidate_is_accurate(kernels, name):
     spec, x, params = _call(name, kernels.device, 259, "gelu")
     for step in _steps(name, spec, x, params):
@@ -111,19 +140,39 @@ def test_a_chains_backward_pass_runs_on_chip(kernels, launches, widths, dtype, w
         "x and first": [True, True] + [False] * (len(params) - 1),
     }[wanted]
     assert_gradients_accurate(spec, x, params, flags)
-    assert "chain_backward" in launches or (CUDA and torch.cuda.get_device_capability()[0] not in (9, 10))
+    assert "chain_backward" in launches or device_facts(kernels.device).capability // 10 not in (9, 10)
 
 
-def test_a_chain_with_guarded_tiles_is_right_both_ways(kernels, launches, monkeypatch):
-    from fusedlinear.backends.triton import driver
+@pytest.mark.emulated
+def test_a_chain_with_guarded_tiles_is_right_both_ways(kernels, launches, pretend, monkeypatch):
+    from fusedlinear.backends.triton import chain
 
-    facts = driver.device_facts(kernels.device)._replace(hoards_tensor_memory=True, multiprocessors=1)
-    monkeypatch.setattr(driver, "device_facts", lambda device: facts)
+    constants, constant = [], chain.constant
+    monkeypatch.setattr(chain, "constant", lambda value: constants.append(value) or constant(value))
+    pretend(hoards_tensor_memory=True, multiprocessors=1)
     spec, x, params = make([20, 32, 32, 3], 1667, "tanh", f16, kernels.device)
     with record() as calls:
         assert_accurate(spec, x, params)
     assert_gradients_accurate(spec, x, params, [True] * (1 + len(params)))
     assert "resident" in calls[0].plan and "chain_backward" in launches
+    assert {each.guarded for each in constants if hasattr(each, "guarded")} == {True}
+
+
+@pytest.mark.parametrize("depth", [1, 4, 12])
+def test_the_gradient_bound_refuses_an_error_of_tf32s_size(depth):
+    spec, x, params = make([64] * (depth + 1), 300, "tanh")
+
+    def rounds_gradients(spec, x, params):
+        for tensor in (x, *params):
+            if tensor.requires_grad:
+                tensor.register_hook(lambda grad: grad * (1 + 3e-4 * torch.randn_like(grad)))
+        return plain(spec, x, params)
+
+    # A bias, because outputs too small for the rule on norms rest on this bound alone.
+    wanted = [False, False, True] + [False] * (len(params) - 2)
+    assert_gradients_accurate(spec, x, params, wanted, function=plain)
+    with pytest.raises(AssertionError, match="an element is off"):
+        assert_gradients_accurate(spec, x, params, wanted, function=rounds_gradients)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import re
 import struct
 from collections import defaultdict
@@ -23,6 +24,7 @@ def handles(*names: str) -> Callable[[Any], Any]:
     return lambda function: HANDLERS.update(dict.fromkeys(names, function)) or function
 
 
+@functools.cache
 def bits(kind: str) -> int:
     return 1 if kind == "pred" else 32 if kind.endswith("x2") else int(re.search(r"\d+", kind)[0])
 
