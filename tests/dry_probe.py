@@ -156,7 +156,7 @@ def launch_path(gpu):
     report["warm operators"] = [event.name for event in profile.events() if event.cpu_parent is None]
 
     # Each stand-in of the self-check must compile to the very kernel that the real call uses.
-    self_check.mismatch = lambda runner, twin, inputs, *_: runner(*inputs) and None
+    self_check.mismatch = lambda runner, twin, samples, *_: runner(*next(samples)) and None
     spec, weight = Spec((resolve(nn.ELU()),), (False,)), torch.empty(1000, 520, **half)
     checked = {
         "tma": (torch.empty(4096, 520, **half), weight),

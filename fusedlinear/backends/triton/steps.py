@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from fusedlinear.backends.routes import Route
 from fusedlinear.backends.triton import self_check
 from fusedlinear.backends.triton.arguments import torch_dtype
 from fusedlinear.backends.triton.chain import ChainBackwardRunner, chain_runner
+from fusedlinear.backends.triton.check_inputs import Inputs, Random, coarse_dtype, laid_out
 from fusedlinear.backends.triton.derivative import DerivativeRunner
 from fusedlinear.backends.triton.driver import VERSION, KernelError, on_device
 from fusedlinear.backends.triton.layer import LayerRunner
@@ -108,16 +109,17 @@ def _forward_runner(
 def _check_forward(
     problem: Problem, step: LayerStep | ChainStep, facts: Device, device: torch.device
 ) -> str | None:
-    x, params = self_check.Inputs(device).call(problem)
-    self_check.avoid_kinks(problem, x, params, ["step"])
+    inputs = Inputs(Random(device), problem, kinked=["step"])  # only its value jumps
 
     def twin(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
         if problem.keep_sums:
             return torch_ops.forward_keeping_sums(problem.spec, x, params)
         return (torch_ops.forward(problem.spec, x, params),)
 
-    runner, coarse = _forward_runner(problem, step, _stand_in(facts)), self_check.coarse_dtype(problem)
-    return self_check.mismatch(runner, twin, (x, params), torch_dtype(problem.dtype), coarse)
+    runner = _forward_runner(problem, step, _stand_in(facts))
+    return self_check.mismatch(
+        runner, twin, inputs.samples(), torch_dtype(problem.dtype), coarse_dtype(problem)
+    )
 
 
 def forward_route(
@@ -145,11 +147,17 @@ def _check_derivative(
     facts: Device,
     device: torch.device,
 ) -> str | None:
-    inputs, rows, dtype = self_check.Inputs(device), _check_rows(32), torch_dtype(grad.dtype)
-    saved = [inputs.tensor(Layout(grad.dtype, (n, 1)), rows, n) for _ in range(len(wanted) // 2)]
+    random, rows, dtype = Random(device), _check_rows(32), torch_dtype(grad.dtype)
+
+    def samples() -> Iterator[tuple[Tensor, list[Tensor]]]:
+        dense, branches = Layout(grad.dtype, (n, 1)), len(wanted) // 2
+        while True:
+            saved = [laid_out(random.normal(rows, n), dense) for _ in range(branches)]
+            yield random.gradient(grad, rows, n), saved
+
     runner = DerivativeRunner(activation, n, grad, wanted, _stand_in(facts))
     twin = partial(torch_ops.layer_derivative, activation, wanted)
-    return self_check.mismatch(runner, twin, (inputs.tensor(grad, rows, n), saved), dtype, dtype)
+    return self_check.mismatch(runner, twin, samples(), dtype, dtype)
 
 
 def derivative_route(
@@ -177,15 +185,12 @@ def _check_chain_backward(
     facts: Device,
     device: torch.device,
 ) -> str | None:
-    inputs = self_check.Inputs(device)
-    x, params = inputs.call(problem)
-    self_check.avoid_kinks(problem, x, params, KINKED)
-    arguments = (inputs.tensor(grad, problem.rows, problem.layers[-1].outputs), x, params)
+    random, n = Random(device), problem.layers[-1].outputs
+    inputs = Inputs(random, problem, KINKED)
+    samples = ((random.gradient(grad, problem.rows, n), x, params) for x, params in inputs.samples())
     runner = ChainBackwardRunner(problem, plan, _stand_in(facts), grad, wanted)
     twin = partial(torch_ops.chain_gradients, problem.spec, wanted)
-    return self_check.mismatch(
-        runner, twin, arguments, torch_dtype(problem.dtype), self_check.coarse_dtype(problem)
-    )
+    return self_check.mismatch(runner, twin, samples, torch_dtype(problem.dtype), coarse_dtype(problem))
 
 
 def chain_backward_route(
