@@ -203,14 +203,16 @@ def test_a_backward_kernel_that_ignores_part_of_its_data_fails(
 @pytest.mark.emulated
 @pytest.mark.parametrize("which", [0, -1], ids=["first", "last"])
 @pytest.mark.parametrize(
-    ("kernel", "widths"), [("tiled_layer", [200, 40]), ("chain", DEEP), ("chain_backward", [8, 16, 16, 4])]
+    ("kernel", "widths"), [("tiled_layer", [256, 64]), ("chain", DEEP), ("chain_backward", [16] * 4)]
 )
 @pytest.mark.parametrize(
-    "instruction", [r"(?:wg)?mma(?:_async)?\.sync\.aligned", r"ex2\.approx"], ids=["mma", "ex2"]
+    "instruction", [r"(?:wgmma\.mma_async|mma)\.sync", r"ex2\.approx"], ids=["mma", "ex2"]
 )
 def test_a_kernel_that_lacks_one_instruction_fails(
     emulator, steps, kernels, monkeypatch, instruction, kernel, widths, which
 ):
+    """These widths leave no padding, whose instructions could go unmissed."""
+
     def edit(ptx):
         if f".entry {kernel}(" not in ptx:
             return ptx
