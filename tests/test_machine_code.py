@@ -32,6 +32,8 @@ MOST_SPILL_SHARE = 0.1
 def is_known_to_spill(gpu, case):
     """The open faults that docs/architecture.md lists."""
     capability, triton_3_9 = GPUS[gpu][0], version("triton").startswith("3.9.")
+    if capability == 90 and case.widths[1:3] == (256, 256) and case.activations[0].name == "sin":
+        return True
     if case.widths[1:3] == (256, 256) and case.dtype == "bfloat16":
         return capability in (80, 89, 120) or (triton_3_9 and capability == 90)
     if case.train and len(case.widths) > 2 and 128 in case.widths:

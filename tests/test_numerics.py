@@ -7,6 +7,7 @@ import torch
 
 import fusedlinear as fl
 from fusedlinear.activations import resolve
+from fusedlinear.backends.support import kernel_device
 from fusedlinear.planning.plans import ChainStep, LayerStep
 from support import DTYPES, ELEMENTWISE, PLAIN, assert_accurate, assert_within, fused, make, plain, run_plan
 
@@ -26,6 +27,7 @@ def test_float32_is_not_tf32(backend, rows):
     assert (fl.mlp(x, [one, one]) == 2049).all()
 
 
+@pytest.mark.emulated
 @each_float32_step
 def test_pieces_add_up_to_every_bit(kernels, step):
     spec, x, _ = make([16, 16], 8, None, device=kernels.device, bias=False)
@@ -44,11 +46,29 @@ def test_badly_scaled_columns_keep_their_small_terms(kernels, step):
     assert_accurate(spec, x, params, run_plan((step,), spec, x, params)[0])
 
 
-@pytest.mark.parametrize("step", [FLOAT32_STEPS["inline"], FLOAT32_STEPS["staged"]], ids=["inline", "staged"])
-def test_a_sum_of_16384_positive_terms_does_not_drift(kernels, step):
-    spec, x, params = make([16384, 16], 8, None, device=kernels.device)
+# name: (step, inputs, rows, outputs)
+LONG_SUMS = {
+    "inline": (FLOAT32_STEPS["inline"], 16384, 8, 16),
+    "staged": (FLOAT32_STEPS["staged"], 16384, 8, 16),
+    "tma": (LayerStep(64, 64, 32, 4, 3, "split", tma=True, staged=True), 8192, 64, 64),
+    "plain": (LayerStep(64, 64, 16, 4, 3), 4096, 64, 64),
+    "chain": (ChainStep(1, 64, 32, 4, "split", streamed=True), 8192, 64, 64),
+    "split-K": (LayerStep(16, 32, 32, 4, 3, "split", splits=250), 16384, 4, 32),
+}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("form", LONG_SUMS)
+def test_a_long_sum_of_positive_terms_does_not_drift(kernels, form):
+    step, inputs, rows, outputs = LONG_SUMS[form]
+    spec, x, params = make([inputs, outputs], rows, None, device=kernels.device)
+    if form == "tma" and kernel_device("triton", x, params).capability < 90:
+        pytest.skip("this GPU has no TMA")
     x, params = x.abs(), [param.abs() for param in params]
-    assert_accurate(spec, x, params, run_plan((step,), spec, x, params)[0])
+    ours, exact = run_plan((step,), spec, x, params)[0], plain(spec, x.double(), [p.double() for p in params])
+    assert_accurate(spec, x, params, ours)
+    # Whatever torch's own error: a single run over these sums is off by about twice this.
+    assert (ours - exact).norm() < 1.2 * torch.finfo(x.dtype).eps * exact.norm()
 
 
 def _truncating_product(a, b, total):
@@ -79,6 +99,7 @@ def test_the_split_survives_tensor_cores_that_truncate(kernels, monkeypatch):
     assert (inside - exact).norm() > 4 * (plain(spec, x, params) - exact).norm()
 
 
+@pytest.mark.emulated
 @each_float32_step
 def test_infinities_in_float32_operands_make_what_torch_makes(kernels, step):
     spec, x, (weight, bias) = make([20, 12], 6, None, device=kernels.device)
@@ -91,7 +112,6 @@ def test_infinities_in_float32_operands_make_what_torch_makes(kernels, step):
 @pytest.mark.parametrize("widths", [[256, 96], [48, 64, 64]], ids=["layer", "chain"])
 def test_allowed_tf32_is_rounded_not_truncated(kernels, tf32, widths, rows):
     from fusedlinear.backends.problems import problem_of
-    from fusedlinear.backends.support import kernel_device
     from fusedlinear.planning import planner
 
     spec, x, params = make(widths, rows, None, device=kernels.device)
@@ -177,6 +197,44 @@ def test_small_results_keep_their_digits(backend, activation, sums, dtype):
         # The exponential of a sum of 60 magnifies one float32 rounding 60 times.
         limit = 2 * torch.finfo(dtype).eps + 60 * torch.finfo(torch.float32).eps
         assert ((found - right).abs() <= limit * right.abs()).all()
+
+
+def _angles_of_every_size(count, dtype):
+    """Of both signs, from 1 up to the largest that `dtype` holds, in random order."""
+    sizes = 2 ** torch.linspace(0, math.log2(torch.finfo(dtype).max) - 1e-3, count, dtype=torch.float64)
+    return (sizes * torch.randn(count).sign())[torch.randperm(count)]
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+def test_sine_and_its_derivative_are_right_at_angles_of_every_size(kernels, dtype):
+    angles = torch.cat([_angles_of_every_size(500, dtype), torch.tensor([math.inf, -math.inf, math.nan])])
+    for ours, peer, exact in zip(*_at_sums(angles, "sin", dtype, kernels.device), strict=True):
+        assert_within(ours, peer, exact, 1.0)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+def test_a_hidden_sine_is_right_at_angles_of_every_size(kernels, dtype):
+    x = _angles_of_every_size(64 * 16, dtype).view(64, 16).to(kernels.device, dtype)
+    spec, eye = make([16, 16, 16], activation="sin", bias=False)[0], torch.eye(16).to(x)
+    step = ChainStep(2, 64, 64, 4, "split" if dtype == torch.float32 else "native", resident=True)
+    assert_within(run_plan((step,), spec, x, [eye, eye])[0], x.sin(), x.double().sin(), 1.0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+@pytest.mark.parametrize("hidden", [False, True], ids=["output", "hidden"])
+@pytest.mark.parametrize(
+    ("activation", "scale"),
+    [("sigmoid", 3), ("tanh", 0.5), ("tanh", 3), ("silu", 3), ("sin", 3), ("sin", 2**22)],
+)
+def test_exact_sums_leave_an_activation_as_accurate_as_torchs(kernels, activation, scale, hidden, dtype):
+    """torch's product has no error here, so the activation's own must pass the rule for norms."""
+    x = (torch.randn(256, 16) * min(scale, torch.finfo(dtype).max / 8)).to(kernels.device, dtype)
+    spec = make([16] * (2 + hidden), activation=activation, bias=False)[0]
+    params = [torch.eye(16).to(x)] * spec.depth
+    step = ChainStep(spec.depth, 64, 64, 4, "split" if dtype == torch.float32 else "native")
+    assert_accurate(spec, x, params, run_plan((step,), spec, x, params)[0])
 
 
 def test_a_hidden_sigmoid_keeps_small_results(backend):

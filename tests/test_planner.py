@@ -3,15 +3,18 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dry_gpu import GPUS
 from fusedlinear.activations import resolve
+from fusedlinear.backends.support import kernel_device
 from fusedlinear.planning import planner
-from fusedlinear.planning.costs import shared_bytes, torch_fuses
+from fusedlinear.planning.costs import microseconds, shared_bytes, torch_fuses
 from fusedlinear.planning.plans import ChainStep, LayerStep, TorchStep, describe, sections
 from fusedlinear.planning.problem import BYTES, H100, Device, Layer, Layout, Problem
+from fusedlinear.planning.rates import rates
 
 DEVICES = [Device(name, *facts) for name, facts in GPUS.items() if facts[0] >= 80]
 devices, dtypes = st.sampled_from(DEVICES), st.sampled_from(list(BYTES))
@@ -89,6 +92,75 @@ def test_float32_is_split_only_where_that_can_win(device):
 )
 def test_torchs_gemm_is_taken_where_it_should_win(case):
     assert describe(case, planner.plan(case, H100)) == "torch GEMM"
+
+
+@settings(max_examples=300)
+@given(
+    devices,
+    st.tuples(*[st.one_of(widths, st.integers(8192, 2**20))] * 2),
+    st.integers(0, 31),
+    dtypes,
+    st.booleans(),
+    st.booleans(),
+)
+def test_scratch_memory_is_bounded_at_any_size(device, sizes, power, dtype, gated, tf32):
+    case = problem(sizes, 2**power, dtype, gated=gated, tf32=tf32 and dtype == "float32")
+    for (step,) in planner.short_list(case, device):
+        if isinstance(step, LayerStep):
+            rows, parts = step.largest_pass(case)
+            assert all(step.bytes_for(case, min(rows, case.rows), len(part)) <= 256e6 for part in parts)
+            assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), sizes[1]]
+            assert len(parts) == 1 or all(part.start % 256 == 0 and len(part) > 256 for part in parts)
+
+
+@pytest.mark.parametrize(("sizes", "rows"), [([4096, 512], 2**21), ([8192, 28672], 4096)])
+def test_many_rows_or_a_large_weight_keep_the_split_and_say_so(sizes, rows):
+    case = problem(sizes, rows, "float32")
+    assert "split staged (2 launches in each of up to" in describe(case, planner.plan(case, H100))
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "in_doubt"),
+    [
+        ("NVIDIA H100 80GB HBM3", 90, False),
+        ("NVIDIA GH200 480GB", 90, False),
+        ("NVIDIA A100-SXM4-40GB", 80, False),
+        ("NVIDIA H20-3e", 90, False),
+        ("NVIDIA GeForce RTX 4090", 89, False),
+        ("NVIDIA L40S", 89, True),
+        ("NVIDIA RTX A3000", 86, True),
+        ("NVIDIA Graphics Device", 90, True),
+        ("Orin", 87, True),
+    ],
+)
+def test_a_cards_rates_are_known_by_its_name(name, capability, in_doubt):
+    assert rates(H100._replace(name=name, capability=capability)).in_doubt == in_doubt
+
+
+@pytest.mark.parametrize("name", ["NVIDIA H20", "NVIDIA Graphics Device"])
+def test_float32_is_left_to_torch_on_a_hopper_card_that_may_have_slow_tensor_cores(name):
+    case = problem([4096, 4096], 4096, "float32")
+    assert planner.plan(case, H100._replace(name=name, multiprocessors=78)) == (TorchStep(),)
+
+
+def test_an_unknown_card_gets_a_single_layers_kernel_only_with_a_clear_margin():
+    device, taken, close = H100._replace(name="NVIDIA Graphics Device"), 0, 0
+    for inputs in (16, 64, 256, 1024, 4096):
+        for rows in (1, 256, 2**16):
+            case = problem([inputs, 1024], rows, activation="gelu")
+            (ours,) = planner.plan(case, device, True)
+            gain = microseconds(case, TorchStep(), device) / microseconds(case, ours, device)
+            assert planner.plan(case, device) == (ours if gain > 1.3 else TorchStep(),)
+            taken, close = taken + (gain > 1.3), close + (1 < gain <= 1.3)
+    assert taken and close
+
+
+@pytest.mark.kernels
+def test_a_generation_without_plans_is_left_to_torch(pretend):
+    pretend(name="NVIDIA Thor", capability=110)
+    x = torch.ones(2, 2, device="cuda" if torch.cuda.is_available() else "cpu")
+    with pytest.raises(RuntimeError, match="no plans for NVIDIA Thor, which is sm_110"):
+        kernel_device("triton", x, [x])
 
 
 def test_few_outputs_and_many_inputs_are_shared_out_and_say_so():

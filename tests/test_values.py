@@ -1,5 +1,7 @@
 """Results of layers, gated layers and chains against torch and float64."""
 
+import weakref
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,8 +10,19 @@ from torch import nn
 
 import fusedlinear as fl
 from fusedlinear.backends import routes
+from fusedlinear.backends.support import kernel_device
 from fusedlinear.dispatch import record
-from support import DTYPES, ELEMENTWISE, assert_accurate, assert_gradients_accurate, fused, make, plain
+from fusedlinear.planning.plans import LayerStep
+from support import (
+    DTYPES,
+    ELEMENTWISE,
+    assert_accurate,
+    assert_gradients_accurate,
+    fused,
+    make,
+    plain,
+    run_plan,
+)
 
 SIXTEEN_AND_32 = DTYPES[:3]
 FORMS = {"layer": ([24, 40], False), "gated": ([24, 40], True), "chain": ([24, 40, 20, 5], False)}
@@ -203,6 +216,68 @@ def test_cpu_rows_in_blocks(widths, activation, dtype, monkeypatch):
     with record() as calls:
         assert_accurate(spec, x.transpose(0, 1), [_relaid(param, "strided") for param in params])
     assert "blocks of 1024 rows" in calls[0].plan
+
+
+@pytest.mark.parametrize("widths", [[3, 256, 3], [3, 512, 3], [8, 128, 1], [8, 256, 256, 2]], ids=str)
+@pytest.mark.parametrize("bias", [False, True])
+def test_cpu_blocks_are_as_accurate_as_torch_on_long_sums(widths, bias, monkeypatch):
+    """torch's GEMM may keep several short sums, where oneDNN keeps one."""
+    monkeypatch.setattr("fusedlinear.backends.cpu.BLOCK_BYTES", 1)
+    for one_sign in (False, False, False, True):
+        spec, x, params = make(widths, 4096, bias=bias)
+        with record() as calls:
+            assert_accurate(spec, x, [param.abs() for param in params] if one_sign else params)
+        assert "blocks of" in calls[0].plan
+
+
+def test_cpu_blocks_keep_a_small_output_sigmoid(monkeypatch):
+    monkeypatch.setattr("fusedlinear.backends.cpu.BLOCK_BYTES", 1)
+    x, one = torch.full((2048, 1), -87.0), torch.ones(1, 1)
+    with record() as calls:
+        torch.testing.assert_close(fl.mlp(x, [one, one], None, None, "sigmoid").log(), x)
+    assert "blocks of" in calls[0].plan
+
+
+# name: (step, widths, gated, rows, the bound on scratch memory, passes)
+PASSES = {
+    "rows": (LayerStep(64, 64, 32, 4, 3, "split", staged=True), [32, 40], False, 150, 21_000, 3),
+    "outputs": (LayerStep(64, 64, 32, 4, 3, "split", staged=True), [32, 777], False, 3, 280_000, 2),
+    "both, tma": (
+        LayerStep(128, 64, 32, 8, 3, "split", tma=True, staged=True),
+        [32, 780],
+        True,
+        131,
+        221_200,
+        4,
+    ),
+    "split-K": (LayerStep(16, 32, 32, 4, 3, "split", splits=2), [64, 40], False, 35, 6_000, 3),
+}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", PASSES)
+def test_a_layer_beyond_its_scratch_memory_runs_in_passes(kernels, launches, monkeypatch, name):
+    step, widths, gated, rows, bound, passes = PASSES[name]
+    spec, x, params = make(widths, (1, rows), "silu", device=kernels.device, gated=gated)
+    if step.tma and kernel_device("triton", x, params).capability < 90:
+        pytest.skip("this GPU has no TMA")
+    monkeypatch.setattr("fusedlinear.planning.plans.MOST_SCRATCH_BYTES", bound)
+    held, most_held, new_empty = [], 0, torch.Tensor.new_empty
+
+    def allocate(*arguments, **options):
+        nonlocal most_held
+        tensor = new_empty(*arguments, **options)
+        if tensor.shape != (1, rows, widths[1]):  # not the output
+            held.append((weakref.ref(tensor), tensor.nbytes))
+            most_held = max(most_held, sum(size for alive, size in held if alive() is not None))
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", allocate)
+    y, *sums = run_plan((step,), spec, x, params, keep_sums=True)
+    assert len(launches) == 2 * passes and 0 < most_held <= bound
+    assert_accurate(spec, x, params, y)
+    for z, pair in zip(sums, spec.pairs(params), strict=True):
+        assert_accurate(make([1, 1], activation=None)[0], x, pair, z)
 
 
 def test_a_sliced_input_keeps_its_route_over_nearby_row_counts(backend):

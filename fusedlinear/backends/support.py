@@ -14,6 +14,8 @@ from fusedlinear.planning.problem import BYTES, Device
 from fusedlinear.settings import check_backend, warn_once
 
 OLDEST_CAPABILITY = 80  # before it Triton uses no tensor cores, and spills
+# Capabilities, without their last digit, that the plans are made for. Triton 3.6 cannot assemble sm_110.
+GENERATIONS = (8, 9, 10, 12)
 
 
 def refuse(backend: str, reason: str) -> str:
@@ -39,6 +41,8 @@ def _facts(device: torch.device) -> Device | tuple[str, bool]:
         return f"Triton cannot run on {device} ({error})", True
     if facts.capability < OLDEST_CAPABILITY:
         return f"{facts.name} is older than sm_{OLDEST_CAPABILITY}", False
+    if facts.capability // 10 not in GENERATIONS:
+        return f"the kernels have no plans for {facts.name}, which is sm_{facts.capability}", False
     return facts
 
 

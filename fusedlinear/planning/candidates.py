@@ -13,7 +13,7 @@ from fusedlinear.planning.costs import (
     shared_bytes,
     split_pays,
 )
-from fusedlinear.planning.plans import SMALLEST_K, ChainStep, LayerStep
+from fusedlinear.planning.plans import MOST_SCRATCH_BYTES, SMALLEST_K, ChainStep, LayerStep
 from fusedlinear.planning.problem import ALIGNMENT, BYTES, Device, Problem, cdiv, power_of_two
 
 FEW_ROWS = 32  # up to here a layer is bound by reading its weight
@@ -111,7 +111,8 @@ def layer_steps(problem: Problem, device: Device, thorough: bool = False) -> lis
             for other in (replace(step, stages=step.stages + more) for more in (-1, 1)):
                 if other.stages > 1 and shared_bytes(problem, other, device) <= device.shared_bytes:
                     steps.append(other)
-    return steps
+    # With tens of thousands of inputs, even the least pass of a staged step takes too much.
+    return [step for step in steps if step.scratch_bytes(problem) <= MOST_SCRATCH_BYTES]
 
 
 def chain_arithmetic(problem: Problem) -> str:

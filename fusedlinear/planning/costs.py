@@ -2,29 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fusedlinear.planning.plans import ChainStep, LayerStep, Step, operand_bytes
 from fusedlinear.planning.problem import ALIGNMENT, BYTES, Device, Layout, Problem, cdiv
-
-
-class Rates(NamedTuple):
-    """What one multiprocessor does in one clock, from the datasheets."""
-
-    tensor: int  # 16-bit multiply-adds into float32
-    float32: int
-    float64: int
-    memory_bytes: float  # its share of the memory bus
-    clocks_per_microsecond: int
-
-
-RATES = {
-    80: Rates(1024, 64, 64, 10, 1400),
-    90: Rates(1750, 128, 128, 13, 1750),
-    100: Rates(3500, 128, 64, 27, 1850),
-    103: Rates(3500, 128, 2, 27, 1850),
-}
-CONSUMER_RATES = Rates(256, 128, 2, 3.5, 2300)
+from fusedlinear.planning.rates import rates
 
 # Tensor-core products that one multiply-add costs.
 PRODUCTS = {"native": 1, "tf32": 2, "split": 6}
@@ -34,7 +14,7 @@ INSTRUCTIONS = 128
 UNALIGNED_ELEMENTS = 10  # that go one by one from memory, through a register, to shared memory
 # Instructions per element.
 FINISH_INSTRUCTIONS = 5  # bias, rounding and store
-SPLIT_INSTRUCTIONS = 12
+SPLIT_INSTRUCTIONS = 9
 LATENCY_CLOCKS = 700  # of a load from memory
 WARP_CLOCKS = 5  # that each warp of a tile spends on addresses and barriers at each layer
 WARPGROUP_ROWS = 64  # below this, Hopper and later fall back to their slower tensor-core instruction
@@ -45,10 +25,6 @@ OUR_HOST, DESCRIPTORS_HOST, TORCH_GEMM_HOST, TORCH_ELEMENTWISE_HOST = 6.0, 9.0, 
 
 # The share of the peak that torch's kernels reach.
 TORCH_GEMM_SHARE, TORCH_FLOAT32_SHARE, TORCH_UNALIGNED_SHARE, TORCH_MEMORY_SHARE = 0.97, 0.85, 0.2, 0.9
-
-
-def rates(device: Device) -> Rates:
-    return RATES.get(device.capability, CONSUMER_RATES)
 
 
 def split_pays(device: Device) -> bool:
@@ -164,7 +140,10 @@ def _layer_clocks(problem: Problem, step: LayerStep, device: Device) -> float:
     memory = _memory_clocks(problem, device) * (1 if step.tma or step.m < WARPGROUP_ROWS else 1.15)
     clocks = max(work, waiting, memory)
     if step.launches > 1:  # scratch memory is written, then read
-        clocks += 2 * step.scratch_bytes(problem) / (rates(device).memory_bytes * device.multiprocessors)
+        restagings = len(step.largest_pass(problem).outputs) - 1  # of x, for each further part of the outputs
+        scratch = step.bytes_for(problem, problem.rows, layer.outputs)
+        scratch += restagings * step.bytes_for(problem, problem.rows, 0)
+        clocks += 2 * scratch / (rates(device).memory_bytes * device.multiprocessors)
     return clocks
 
 
@@ -225,8 +204,9 @@ def microseconds(problem: Problem, step: Step, device: Device) -> float:
     if isinstance(step, ChainStep):
         clocks, launches, host = _chain_clocks(problem, step, device), 1, OUR_HOST
     elif isinstance(step, LayerStep):
-        clocks, launches = _layer_clocks(problem.after_cast(), step, device), step.launches
-        host = launches * OUR_HOST + step.tma * DESCRIPTORS_HOST
+        passes = step.passes(problem)
+        clocks, launches = _layer_clocks(problem.after_cast(), step, device), passes * step.launches
+        host = launches * OUR_HOST + (passes * DESCRIPTORS_HOST if step.tma else 0)
         if problem.needs_cast:  # torch keeps the weights that autocast has cast; we never keep a copy
             weights = sum(each.inputs * each.outputs for each in problem.layers)
             clocks += _memory_clocks(problem._replace(rows=0), device, 4 * weights)

@@ -8,10 +8,20 @@ from fusedlinear.planning.candidates import MOST_LAYERS, chain_arithmetic, chain
 from fusedlinear.planning.costs import WARPGROUP_ROWS, has_warpgroups, microseconds
 from fusedlinear.planning.plans import BackwardPlan, ChainStep, Plan, Step, TorchStep, sections
 from fusedlinear.planning.problem import Device, Problem
+from fusedlinear.planning.rates import rates
 
 SHORT_LIST = 8  # plans that are worth timing, torch's aside
 # A Python backward pass costs the host this many microseconds more than torch's own.
 PYTHON_BACKWARD = 60.0
+# How many times faster than torch a single layer's kernel must look where the GPU's rates are in doubt.
+# Such a kernel gains little at best, while torch's GEMM is tuned for every card.
+CLEAR_MARGIN = 1.3
+
+
+def _price(problem: Problem, step: Step, device: Device) -> float:
+    """The estimated microseconds, with a margin against a choice that may be wrong."""
+    needs_margin = step.depth == 1 and not isinstance(step, TorchStep) and rates(device).in_doubt
+    return microseconds(problem, step, device) * (CLEAR_MARGIN if needs_margin else 1)
 
 
 def estimate(problem: Problem, plan: Plan, device: Device) -> float:
@@ -27,7 +37,7 @@ def _steps(problem: Problem, device: Device, kernels_only: bool, thorough: bool 
     steps: list[Step] = [*chain_steps(problem, device)]
     if problem.depth == 1:
         steps = [TorchStep()] * (not kernels_only) + steps + [*layer_steps(problem, device, thorough)]
-    return sorted(steps, key=lambda step: microseconds(problem, step, device))
+    return sorted(steps, key=lambda step: _price(problem, step, device))
 
 
 def _cheapest_cut(problem: Problem, device: Device, kernels_only: bool, longest: int) -> Plan:
@@ -37,9 +47,7 @@ def _cheapest_cut(problem: Problem, device: Device, kernels_only: bool, longest:
         for start in range(max(0, stop - longest), stop):
             section = problem.section(start, stop)
             for step in _steps(section, device, kernels_only)[:1]:
-                options.append(
-                    (best[start][0] + microseconds(section, step, device), (*best[start][1], step))
-                )
+                options.append((best[start][0] + _price(section, step, device), (*best[start][1], step)))
         best.append(min(options, key=lambda option: option[0]))
     return best[-1][1]
 

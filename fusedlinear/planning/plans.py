@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fusedlinear.planning.problem import BYTES, Problem, cdiv, power_of_two
 
 SMALLEST_K = 16  # of a tensor-core product
 SMALLEST_N = 8
+
+MOST_SCRATCH_BYTES = 256 * 10**6
+# A pass starts at a multiple of this many outputs and makes more than this many, unless it makes them all.
+# Every pass then has the alignment and the run-time width that its kernel was compiled for.
+PASS_OUTPUTS = 256
 
 
 def piece_count(arithmetic: str) -> int:
@@ -22,6 +27,13 @@ def operand_dtype(arithmetic: str, dtype: str) -> str:
 def operand_bytes(arithmetic: str, dtype: str) -> int:
     """The size of one element as it is multiplied, all of its pieces together."""
     return piece_count(arithmetic) * BYTES[operand_dtype(arithmetic, dtype)]
+
+
+class Pass(NamedTuple):
+    """The most of a layer that is computed from one filling of its scratch memory."""
+
+    rows: int
+    outputs: tuple[range, ...]  # the layer's outputs, in the parts that are made together
 
 
 @dataclass(frozen=True)
@@ -56,14 +68,43 @@ class LayerStep:
     def padded_inputs(self, problem: Problem) -> int:
         return cdiv(problem.layers[0].inputs, self.k) * self.k
 
+    def staged_line_bytes(self, problem: Problem) -> int:
+        """Of one row of x or of a weight."""
+        if not self.staged:
+            return 0
+        return self.padded_inputs(problem) * operand_bytes(self.arithmetic, problem.dtype)
+
+    def bytes_for(self, problem: Problem, rows: int, outputs: int) -> int:
+        """The scratch memory that so many rows and outputs would take at once."""
+        columns = outputs * len(problem.layers)
+        partials = self.splits * rows * columns * max(4, BYTES[problem.dtype]) if self.splits > 1 else 0
+        return (rows + columns) * self.staged_line_bytes(problem) + partials
+
+    def largest_pass(self, problem: Problem) -> Pass:
+        """Staged weights take up to half of the scratch memory, and whole tiles of rows take the rest."""
+        n, width = problem.layers[0].outputs, problem.layers[0].outputs
+        if self.bytes_for(problem, 0, n) > MOST_SCRATCH_BYTES // 2:
+            # The last part also takes what is left over, up to PASS_OUTPUTS more.
+            fitting = MOST_SCRATCH_BYTES // 2 // self.bytes_for(problem, 0, PASS_OUTPUTS)
+            width = max(fitting - 1, 2) * PASS_OUTPUTS
+        starts = range(0, max(n - PASS_OUTPUTS, 1), width)
+        parts = tuple(map(range, starts, [*starts[1:], n]))
+        widest = max(map(len, parts))
+        weights = self.bytes_for(problem, 0, widest)
+        tile = self.bytes_for(problem, self.m, widest) - weights
+        tiles = (MOST_SCRATCH_BYTES - weights) // max(tile, 1)
+        return Pass(max(tiles, 1) * self.m, parts)
+
     def scratch_bytes(self, problem: Problem) -> int:
-        outputs = sum(layer.outputs for layer in problem.layers)
-        staged = (problem.rows + outputs) * self.padded_inputs(problem)
-        partials = self.splits * problem.rows * outputs * max(4, BYTES[problem.dtype])
-        return (
-            self.staged * staged * operand_bytes(self.arithmetic, problem.dtype)
-            + (self.splits > 1) * partials
-        )
+        """The most that is held at once."""
+        rows, parts = self.largest_pass(problem)
+        return self.bytes_for(problem, min(rows, problem.rows), max(map(len, parts)))
+
+    def passes(self, problem: Problem) -> int:
+        if self.launches == 1:
+            return 1
+        rows, parts = self.largest_pass(problem)
+        return cdiv(problem.rows, rows) * len(parts)
 
     def __str__(self) -> str:
         notes = [self.arithmetic] * (self.arithmetic != "native") + ["staged"] * self.staged
@@ -128,6 +169,10 @@ def describe(problem: Problem, plan: Plan) -> str:
     for section, step, _ in sections(problem, plan):
         extra = ""
         if isinstance(step, LayerStep) and step.launches > 1:
-            extra = f" ({step.launches} launches, up to {step.scratch_bytes(section) / 1e6:.3g} MB scratch)"
+            passes = step.passes(section)
+            launches = f"{step.launches} launches" + (
+                f" in each of up to {passes} passes" if passes > 1 else ""
+            )
+            extra = f" ({launches}, up to {step.scratch_bytes(section) / 1e6:.3g} MB scratch)"
         parts.append(f"{step}{extra}")
     return "; ".join(parts)

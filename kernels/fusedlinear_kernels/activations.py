@@ -7,7 +7,15 @@ the sum, where `saved` is the output or the sum, as the table in fusedlinear.act
 import triton
 import triton.language as tl
 
-from fusedlinear_kernels.portable import expm1, hardware_sin, hardware_tanh, log1p
+from fusedlinear_kernels.portable import (
+    expm1,
+    hardware_exp2,
+    hardware_reciprocal,
+    hardware_sin,
+    hardware_tanh,
+    log1p,
+    reduce_large_angles,
+)
 from fusedlinear_kernels.portable import tanh as precise_tanh
 
 # How finely the result will be stored. A coarser grade allows a cheaper formula.
@@ -16,6 +24,13 @@ HALF = tl.constexpr(1)  # a 16-bit type
 HIDDEN_BFLOAT16 = tl.constexpr(2)  # bfloat16, and read only by the next layer
 
 WHOLE = tl.constexpr(1.5 * 2**23)  # adding it rounds a float32 to a whole number
+LOG2_E = tl.constexpr(1.4426950408889634)
+SIGN_BIT = tl.constexpr(-(2**31))
+
+# Angles beyond these take the exact reduction.
+LARGE_ANGLE = tl.constexpr(8192.0)  # below it, the half turns times each part of pi are exact in float32
+LARGE_HARDWARE_ANGLE = tl.constexpr(1024.0)  # below it, the instruction's own reduction is off by 1.2e-4
+REDUCED_MARK = tl.constexpr(2.0**64)  # a reduced angle times this is still large, and so can be told apart
 
 
 @triton.jit
@@ -40,18 +55,22 @@ def relu_backward(grad, y, SCALARS: tl.constexpr):
 
 @triton.jit
 def _logistic(z):
-    return 1 / (1 + tl.exp(-z))
+    if z.dtype == tl.float64:
+        y = 1 / (1 + tl.exp(-z))
+    else:
+        y = hardware_reciprocal(1 + hardware_exp2(z * -LOG2_E))
+    return y
 
 
 @triton.jit
 def sigmoid(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
     if GRADE == HIDDEN_BFLOAT16:
-        # The special-function unit is a narrow layer's bottleneck, so divide by two Newton steps (6e-6).
+        # The special-function unit is a narrow layer's bottleneck, so divide by a cubic step (1.3e-4).
         # 0.5 tanh(z / 2) + 0.5 would be cheaper still, but loses every digit of a small result.
-        d = 1 + tl.exp2(tl.minimum(z * -1.4426950408889634, 125.0, propagate_nan=tl.PropagateNan.ALL))
+        d = 1 + hardware_exp2(tl.minimum(z * -LOG2_E, 125.0, propagate_nan=tl.PropagateNan.ALL))
         y = (0x7EF311C7 - d.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
-        y *= 2 - d * y
-        y *= 2 - d * y
+        error = 1 - d * y
+        y += y * (error + error * error)
     else:
         y = _logistic(z)
     return y
@@ -63,11 +82,27 @@ def sigmoid_backward(grad, y, SCALARS: tl.constexpr):
 
 
 @triton.jit
+def _tanh_away_from_zero(z):
+    """Near zero the subtraction cancels."""
+    return 1 - 2 * hardware_reciprocal(1 + hardware_exp2(z * (2 * LOG2_E)))
+
+
+@triton.jit
 def tanh(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
-    if GRADE == HIDDEN_BFLOAT16:
-        y = hardware_tanh(z)
-    else:
+    if z.dtype == tl.float64:
         y = precise_tanh(z)
+    elif GRADE == FULL:
+        # A minimax fit near zero. Elsewhere a positive argument keeps the subtracted term small.
+        s = z * z
+        fit = (0.0196649082 - 0.004769486 * s) * s - 0.0533902563
+        near = z + z * (s * ((fit * s + 0.133265211) * s - 0.333330684))
+        far = _tanh_away_from_zero(tl.abs(z)).to(tl.int32, bitcast=True)
+        far |= z.to(tl.int32, bitcast=True) & SIGN_BIT
+        y = tl.where(tl.abs(z) < 0.75, near, far.to(tl.float32, bitcast=True))
+    elif GRADE == HALF:  # relative error 3e-5
+        y = tl.where(tl.abs(z) < 0.0078125, z, _tanh_away_from_zero(z))
+    else:
+        y = hardware_tanh(z)
     return y
 
 
@@ -165,34 +200,39 @@ def softplus_backward(grad, z, SCALARS: tl.constexpr):
 
 
 @triton.jit
-def _sine(angle, SHIFT: tl.constexpr):
-    """sin(angle + SHIFT pi). libdevice inlines a long slow path at every element of a tile."""
-    if angle.dtype == tl.float64:
-        y = tl.sin(angle) if SHIFT == 0 else tl.cos(angle)
-    else:
-        # The lowest bit is the parity of the half turns.
-        rounded = angle * 0.3183098861837907 + SHIFT + WHOLE
-        whole = rounded - WHOLE - SHIFT
-        # Pi in three parts, so that the subtraction loses nothing.
-        r = ((angle - whole * 3.140625) - whole * 9.67502593994140625e-4) - whole * 1.509957990978376e-7
-        # Only an angle whose own rounding spans a good part of a turn can land outside the fit.
-        r = tl.clamp(r, -1.59, 1.59, propagate_nan=tl.PropagateNan.ALL)
-        r = tl.where(rounded.to(tl.int32, bitcast=True) & 1 == 0, r, -r)
-        s = r * r
-        y = r + r * s * (((2.6019453207e-6 * s - 1.9807941968e-4) * s + 8.3330447689e-3) * s - 0.1666665877)
-    return y
+def _fold(angle, SHIFT: tl.constexpr):
+    """The angle within a quarter turn of zero whose sine is sin(angle + SHIFT pi), up to LARGE_ANGLE."""
+    # The lowest bit is the parity of the half turns.
+    rounded = angle * 0.3183098861837907 + WHOLE if SHIFT == 0 else angle * 0.3183098861837907 + SHIFT + WHOLE
+    whole = rounded - WHOLE - SHIFT
+    # Pi in three parts, so that the subtraction loses nothing.
+    r = ((angle - whole * 3.140625) - whole * 9.67502593994140625e-4) - whole * 1.509957990978376e-7
+    sign = rounded.to(tl.int32, bitcast=True) << 31
+    return (r.to(tl.int32, bitcast=True) ^ sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _folded_sine(r):
+    """A minimax fit within a quarter turn of zero."""
+    s = r * r
+    return r + r * s * (((2.6019453207e-6 * s - 1.9807941968e-4) * s + 8.3330447689e-3) * s - 0.1666665877)
 
 
 @triton.jit
 def sin(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
     angle = z * SCALARS[0]
-    if GRADE == FULL:
-        y = _sine(angle, 0)
+    if z.dtype == tl.float64:
+        y = tl.sin(angle)
+    elif GRADE == FULL:
+        y = _folded_sine(_fold(reduce_large_angles(angle, LARGE_ANGLE, False, 1.0), 0))
     else:
         # The instruction is off by a float32 rounding of the angle, which shows in a large one's output.
         if GRADE == HALF:
+            angle = reduce_large_angles(angle, LARGE_ANGLE, False, 1.0)
             turns = angle * 0.15915494309189535 + WHOLE - WHOLE
             angle = (angle - turns * 6.28125) - turns * 1.9353071795864769e-3
+        else:
+            angle = reduce_large_angles(angle, LARGE_HARDWARE_ANGLE, False, 1.0)
         # It is also off by 1e-6 near zero, where an angle is its own sine.
         y = tl.where(tl.abs(angle) < 0.015625, angle, hardware_sin(angle))
     return y
@@ -200,7 +240,16 @@ def sin(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
 
 @triton.jit
 def sin_backward(grad, z, SCALARS: tl.constexpr):
-    return grad * _sine(z * SCALARS[0], 0.5) * SCALARS[0]
+    angle = z * SCALARS[0]
+    if z.dtype == tl.float64:
+        cosine = tl.cos(angle)
+    else:
+        # A reduced angle has had its quarter turn added, so it must not be folded again.
+        angle = reduce_large_angles(angle, LARGE_ANGLE, True, REDUCED_MARK)
+        cosine = _folded_sine(
+            tl.where(tl.abs(angle) > LARGE_ANGLE, angle * (1 / REDUCED_MARK), _fold(angle, 0.5))
+        )
+    return grad * cosine * SCALARS[0]
 
 
 @triton.jit

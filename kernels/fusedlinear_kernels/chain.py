@@ -11,7 +11,17 @@ import triton.language as tl
 
 from fusedlinear_kernels.epilogue import Activation, activate, load_bias, softmax
 from fusedlinear_kernels.portable import cast
-from fusedlinear_kernels.tiles import load, multiply_add, pieces, span, store, total, zeros
+from fusedlinear_kernels.tiles import (
+    end_run,
+    load,
+    multiply_add,
+    pieces,
+    span,
+    steps_in_run,
+    store,
+    total,
+    zeros,
+)
 
 
 class Axis(NamedTuple):
@@ -127,6 +137,8 @@ def _stream_inputs(x, x_strides, weight, bias, down, LAYER: tl.constexpr, CHAIN:
     running = ()
     for j in tl.static_range(len(LAYER.outputs.chunks)):
         running += (_accumulator(LAYER, j, CHAIN),)
+    RUN: tl.constexpr = steps_in_run(LAYER.inputs.size, WIDTH, CHAIN.dtype, CHAIN.arithmetic)
+    earlier = running
     for step in range((LAYER.inputs.size + WIDTH - 1) // WIDTH):
         inner = span(step, WIDTH, LAYER.inputs.size, LAYER.inputs.size % WIDTH == 0)
         a, updated = operand(load(x, down, inner, x_strides[0], x_strides[1]), CHAIN), ()
@@ -134,6 +146,10 @@ def _stream_inputs(x, x_strides, weight, bias, down, LAYER: tl.constexpr, CHAIN:
             b = operand(_load_weight(weight, inner, LAYER, j), CHAIN)
             updated += (multiply_add(a, b, running[j], CHAIN.arithmetic),)
         running = updated
+        if RUN > 0 and (step + 1) % RUN == 0:
+            running, earlier = end_run(running, earlier)
+    if RUN > 0:
+        running = end_run(running, earlier)[1]
     sums = ()
     for j in tl.static_range(len(running)):
         sums += (total(running[j], CHAIN.arithmetic) + _load_bias(bias, LAYER, j, CHAIN),)

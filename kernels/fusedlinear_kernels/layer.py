@@ -1,7 +1,8 @@
 """One layer, plain or gated: a tiled form for any operands, and a persistent TMA form for aligned ones.
 
 `weights` and `biases` hold one entry, or a gated layer's two. `outputs` is the result, then any sums that
-the backward pass wants kept. If STAGED, x and the weights are already operands (see stage.py).
+the backward pass wants kept. A launch makes `n` columns of them, in rows that are `output_stride` apart.
+If STAGED, x and the weights are already operands (see stage.py).
 """
 
 from typing import NamedTuple
@@ -11,9 +12,21 @@ import triton.language as tl
 
 from fusedlinear_kernels.epilogue import finish
 from fusedlinear_kernels.portable import cast
-from fusedlinear_kernels.tiles import load, multiply_add, pieces, span, store, total, transposed, zeros
+from fusedlinear_kernels.tiles import (
+    end_run,
+    load,
+    multiply_add,
+    pieces,
+    span,
+    steps_in_run,
+    store,
+    total,
+    transposed,
+    zeros,
+)
 
 GROUP = tl.constexpr(8)  # row tiles that sweep the columns together, so that they share weights in L2
+PARTIAL_LANES = tl.constexpr(8)  # sums of partial products kept side by side, so that none is long
 
 
 class Tile(NamedTuple):
@@ -56,15 +69,17 @@ def _load_operand(matrix, strides, outer, step, K: tl.constexpr, TILE: tl.conste
 
 
 @triton.jit
-def _finish_and_store(products, biases, bias_strides, outputs, down, across, n, ACTIVATION: tl.constexpr):
+def _finish_and_store(
+    products, biases, bias_strides, outputs, down, across, stride, ACTIVATION: tl.constexpr
+):
     results = finish(products, biases, bias_strides, across, ACTIVATION, outputs[0].dtype.element_ty)
     for index in tl.static_range(len(outputs)):
-        store(outputs[index], results[index], down, across, n)
+        store(outputs[index], results[index], down, across, stride)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def tiled_layer(
-    x, weights, biases, outputs, rows: tl.int64, n, x_strides, weight_strides, bias_strides,
+    x, weights, biases, outputs, rows: tl.int64, n, output_stride, x_strides, weight_strides, bias_strides,
     K: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
     STAGED: tl.constexpr, PARTIAL: tl.constexpr,
 ):  # fmt: skip
@@ -74,7 +89,9 @@ def tiled_layer(
     down, across = span(row_tile, TILE.m, rows, False), span(column_tile, TILE.n, n, TILE.whole_n)
 
     first, stride = (tl.program_id(1), tl.num_programs(1)) if PARTIAL else (0, 1)
+    RUN: tl.constexpr = steps_in_run(K, TILE.k, x.dtype.element_ty, TILE.arithmetic)
     running = _accumulators(len(weights), TILE, outputs[0].dtype.element_ty)
+    earlier = running
     for step in range(first, (K + TILE.k - 1) // TILE.k, stride):
         a = _load_operand(x, x_strides, down, step, K, TILE, STAGED)
         updated = ()
@@ -82,6 +99,10 @@ def tiled_layer(
             b = _load_operand(weights[branch], weight_strides[branch], across, step, K, TILE, STAGED)
             updated += (multiply_add(a, transposed(b), running[branch], TILE.arithmetic),)
         running = updated
+        if RUN > 0 and (step // stride + 1) % RUN == 0:
+            running, earlier = end_run(running, earlier)
+    if RUN > 0:
+        running = end_run(running, earlier)[1]
 
     products = ()
     for branch in tl.static_range(len(weights)):
@@ -90,7 +111,7 @@ def tiled_layer(
         for branch in tl.static_range(len(weights)):
             store(outputs[branch] + tl.cast(first, tl.int64) * rows * n, products[branch], down, across, n)
     else:
-        _finish_and_store(products, biases, bias_strides, outputs, down, across, n, ACTIVATION)
+        _finish_and_store(products, biases, bias_strides, outputs, down, across, output_stride, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
@@ -101,6 +122,7 @@ def finish_partials(
     rows: tl.int64,
     splits,
     n,
+    output_stride,
     bias_strides,
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -109,11 +131,12 @@ def finish_partials(
     down, across = span(tl.program_id(0), 1, rows, True), span(tl.program_id(1), BLOCK, n, False)
     products = ()
     for branch in tl.static_range(len(partials)):
-        product = load(partials[branch], down, across, n, 1)
-        for split in tl.range(1, splits, loop_unroll_factor=4):
-            product += load(partials[branch] + tl.cast(split, tl.int64) * rows * n, down, across, n, 1)
-        products += (product,)
-    _finish_and_store(products, biases, bias_strides, outputs, down, across, n, ACTIVATION)
+        row = partials[branch] + down[0] * n
+        lanes = tl.zeros((PARTIAL_LANES, BLOCK), row.dtype.element_ty)
+        for group in range(tl.cdiv(splits, PARTIAL_LANES)):
+            lanes += load(row, span(group, PARTIAL_LANES, splits, False), across, rows * n, 1)
+        products += (tl.sum(lanes, 0, keep_dims=True),)
+    _finish_and_store(products, biases, bias_strides, outputs, down, across, output_stride, ACTIVATION)
 
 
 @triton.jit
@@ -148,12 +171,14 @@ def persistent_layer(
     outputs = (
         (y,) if first_sum is None else (y, first_sum) if second_sum is None else (y, first_sum, second_sum)
     )
+    RUN: tl.constexpr = steps_in_run(K, TILE.k, y.dtype, TILE.arithmetic)
     tiles = tl.cdiv(rows, TILE.m) * tl.cdiv(n, TILE.n)
     # The epilogue counts tiles by itself: a value shared with the loads would stall their pipeline.
     finished = tl.program_id(0) - tl.num_programs(0)
     for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         row_tile, column_tile = _locate(index, rows, n, TILE)
         running = _accumulators(len(weights), TILE, y.dtype)
+        earlier = running
         for step in range((K + TILE.k - 1) // TILE.k):
             a = _fetch_operand(x, row_tile * TILE.m, step * TILE.k, K, TILE)
             updated = ()
@@ -166,6 +191,10 @@ def persistent_layer(
                     )
                 updated += (multiply_add(a, b, running[branch], TILE.arithmetic),)
             running = updated
+            if RUN > 0 and (step + 1) % RUN == 0:
+                running, earlier = end_run(running, earlier)
+        if RUN > 0:
+            running = end_run(running, earlier)[1]
 
         # Storing in halves frees the shared memory for another pipeline stage.
         finished += tl.num_programs(0)

@@ -12,10 +12,22 @@ An operand is a tuple of pieces that sum to a tile. ARITHMETIC says how operands
 import triton
 import triton.language as tl
 
-from fusedlinear_kernels.portable import cast, dot, round_bits, widen
+from fusedlinear_kernels.portable import (
+    cast,
+    dot,
+    from_bfloat16_in_pairs,
+    round_bits,
+    to_bfloat16_in_pairs,
+    widen,
+)
 
-LARGEST_BFLOAT16 = tl.constexpr(3.3895313892515355e38)
 LARGEST_TF32 = tl.constexpr(3.4011621342146535e38)
+INFINITY_TO_ONE = tl.constexpr(0x40000000)  # the one bit in which they differ
+
+# Each addition to an accumulator rounds at the size of the whole sum, so a long sum is made in RUNS runs.
+RUNS = tl.constexpr(16)
+LONGEST_SPLIT_SUM = tl.constexpr(2048)  # terms in one run; the accumulator takes them 32 or more at a time
+LONGEST_PLAIN_SUM = tl.constexpr(256)  # here it takes them one by one
 
 
 @triton.jit
@@ -61,14 +73,15 @@ def load_vector(vector, along, stride):
 def pieces(tile, ARITHMETIC: tl.constexpr):
     """A tile as an operand."""
     if ARITHMETIC == "split":
-        # An infinity or a NaN falls through to the low piece, which meets only the other operand's high
-        # piece. In the high piece it would meet zeros and corrections of either sign, and make NaN.
-        finite = tl.abs(tile) < float("inf")
-        limit = tl.where(finite, LARGEST_BFLOAT16, 1.0)
-        high = cast(tl.clamp(tile, -limit, limit), tl.bfloat16)
-        rest = tile - widen(high)
-        middle = cast(tl.where(finite, rest, 0.0), tl.bfloat16)
-        operand = (high, middle, cast(rest - widen(middle), tl.bfloat16))
+        # An infinity goes in the low piece, which meets only the other operand's high piece, and leaves its
+        # sign in the high piece. There it would meet zeros and corrections of either sign, and make NaN.
+        infinite, bits = tl.abs(tile) == float("inf"), tile.to(tl.int32, bitcast=True)
+        finite = tl.where(infinite, bits ^ INFINITY_TO_ONE, bits).to(tl.float32, bitcast=True)
+        high = to_bfloat16_in_pairs(finite, True)
+        rest = finite - from_bfloat16_in_pairs(high)
+        middle = to_bfloat16_in_pairs(rest, False)
+        low = tl.where(infinite, finite * float("inf"), rest - from_bfloat16_in_pairs(middle))
+        operand = (high, middle, to_bfloat16_in_pairs(low, False))
     elif ARITHMETIC == "tf32":
         # Tensor cores would truncate, which more than doubles the error.
         operand = (tl.where(tl.abs(tile) < LARGEST_TF32, round_bits(tile, 13), tile),)
@@ -109,6 +122,29 @@ def multiply_add(a, b, running, ARITHMETIC: tl.constexpr):
     else:
         running = dot(a[0], b[0], running, "tf32" if ARITHMETIC == "tf32" else "ieee")
     return running
+
+
+@triton.constexpr_function
+def steps_in_run(terms, step_terms, dtype, arithmetic):
+    """How many steps of a sum go between calls of `end_run`, or 0 if one run is accurate enough.
+
+    Coarser types lose more in their own rounding, and "vector" keeps many short sums side by side.
+    """
+    if arithmetic == "split":
+        is_long = terms > LONGEST_SPLIT_SUM.value
+    else:
+        is_long = arithmetic == "native" and dtype.primitive_bitwidth > 16 and terms > LONGEST_PLAIN_SUM.value
+    return -(-terms // (step_terms * RUNS.value)) if is_long else 0
+
+
+@triton.jit
+def end_run(running, earlier):
+    """(fresh accumulators, the sums of all runs so far), from a tuple of each."""
+    fresh, sums = (), ()
+    for at in tl.static_range(len(running)):
+        fresh += (tl.zeros_like(running[at]),)
+        sums += (earlier[at] + running[at],)
+    return fresh, sums
 
 
 @triton.jit

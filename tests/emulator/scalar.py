@@ -53,6 +53,9 @@ def _output(t: Threads, i: Instruction, value: np.ndarray, kind: str) -> None:
     value = _flushed(value, i) if "f" in kind else value
     value = np.maximum(value, 0) if "relu" in i.suffixes else value
     value = np.clip(np.nan_to_num(value), 0, 1) if "sat" in i.suffixes and "f" in kind else value
+    if "satfinite" in i.suffixes:
+        largest = {"bf16": 255 * 2.0**120, "f16": 65504.0}[kind.removesuffix("x2")]
+        value = np.clip(value, -largest, largest)
     raw = encode(value, kind.removesuffix("x2"), "rz" in i.suffixes)
     t.put(i.operands[0], raw.view(np.uint32)[:, 0] if kind.endswith("x2") else raw)
 

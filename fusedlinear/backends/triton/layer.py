@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedlinear.backends.torch_ops import cast
 from fusedlinear.backends.triton.arguments import (
+    FIXED_WIDTH,
     accumulator_dtype,
     device_activation,
     new_rows,
@@ -40,7 +41,7 @@ class LayerRunner:
         self.k, self.n, self.dtype = first.inputs, first.outputs, torch_dtype(problem.dtype)
         self.softmax = None if first.activation.kind.elementwise else first.activation
 
-        self.width = width_argument(self.n)
+        self.width, self.largest_pass = width_argument(self.n), step.largest_pass(problem)
         self.activation = constant(device_activation(first.activation))
         self.tile = constant(layer.Tile(step.m, step.n, step.k, step.arithmetic, self.n % step.n == 0))
         self.bias_strides = tuple(each.bias.strides[0] if each.bias else 1 for each in problem.layers)
@@ -62,16 +63,10 @@ class LayerRunner:
         self.finish = Kernel(layer.finish_partials, device, 2)
 
         self.weights, self.biases = pickers(problem)
-        self.column_tiles = cdiv(self.n, step.n)
         self.tiled_tail: tuple[Any, ...] = (
-            self.width,
-            *self.strides,
-            self.bias_strides,
-            self.inner,
-            self.tile,
-            self.activation,
-        )
-        self.tiled_tail += (step.staged, step.splits > 1)
+            self.width, *self.strides, self.bias_strides, self.inner, self.tile, self.activation,
+            step.staged, step.splits > 1,
+        )  # fmt: skip
         self.form = self._persistent if step.tma else self._split if step.splits > 1 else self._tiled
 
     def __call__(self, x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -81,37 +76,69 @@ class LayerRunner:
         outputs: tuple[Tensor, ...] = (new_rows(x, rows, self.n, self.dtype),)
         if self.problem.keep_sums:
             outputs += tuple(torch.empty_like(outputs[0]) for _ in self.problem.layers)
-        weights = self.weights(flat)
-        if self.step.staged:
-            x, weights = self._stage(x, weights, rows)
-        self.form(x, weights, self.biases(flat), outputs, rows)
+        weights, biases = self.weights(flat), self.biases(flat)
+        if self.step.launches > 1 and (rows > self.largest_pass.rows or len(self.largest_pass.outputs) > 1):
+            self._in_passes(x.view(rows, self.k), weights, biases, [y.view(rows, self.n) for y in outputs])
+        else:
+            if self.step.staged:
+                staged = self._scratch(x, rows, self.n)
+                self._stage(x, weights, *staged, rows, self.n)
+                x, weights = staged
+            self.form(x, weights, biases, outputs, rows, self.n)
         return outputs if self.softmax is None else (self.softmax.apply(outputs[0]),)
 
-    def _stage(self, x: Tensor, weights: tuple[Tensor, ...], rows: int) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def _in_passes(self, x: Tensor, weights: Any, biases: Any, outputs: Sequence[Tensor]) -> None:
+        """A block of the output at a time, so that scratch memory stays within its bound."""
+        most_rows, parts = self.largest_pass
+        if self.step.staged:
+            staged = self._scratch(x, min(len(x), most_rows), max(map(len, parts)))
+        # Kernels compile for the first width that they meet, and only the last part's may be uneven.
+        for part in reversed(parts):
+            n, columns = len(part), slice(part.start, part.stop)
+            part_weights = tuple([weight[columns] for weight in weights])
+            part_biases = tuple([None if bias is None else bias[columns] for bias in biases])
+            for start in range(0, len(x), most_rows):
+                block = x[start : start + most_rows]
+                rows, operands = len(block), (block, part_weights)
+                if self.step.staged:
+                    # Staged weights serve every block of rows, but a width that is compiled in cannot be 0.
+                    self._stage(*operands, *staged, rows, 0 if start and self.n > FIXED_WIDTH else n)
+                    operands = staged
+                targets = tuple([y[start : start + rows, columns] for y in outputs])
+                self.form(*operands, part_biases, targets, rows, n)
+
+    def _columns(self, n: int) -> Any:
+        """The argument for the `n` outputs of one launch."""
+        return self.width if n == self.n else n
+
+    def _scratch(self, x: Tensor, rows: int, n: int) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Room for staged x and weights."""
         dtype = torch_dtype(operand_dtype(self.step.arithmetic, self.problem.dtype))
-        staged_x = x.new_empty((rows, self.line), dtype=dtype)
-        staged_weights = tuple([x.new_empty((self.n, self.line), dtype=dtype) for _ in weights])
-        blocks = cdiv(rows, STAGE_BLOCK[0]) + len(weights) * cdiv(self.n, STAGE_BLOCK[0])
-        arguments = (x, weights, staged_x, staged_weights, rows, self.width, *self.given_strides)
+        weights = tuple([x.new_empty((n, self.line), dtype=dtype) for _ in self.problem.layers])
+        return x.new_empty((rows, self.line), dtype=dtype), weights
+
+    def _stage(
+        self, x: Tensor, weights: Any, staged_x: Tensor, staged_weights: Any, rows: int, n: int
+    ) -> None:
+        blocks = cdiv(rows, STAGE_BLOCK[0]) + len(weights) * cdiv(n, STAGE_BLOCK[0])
+        arguments = (x, weights, staged_x, staged_weights, rows, self._columns(n), *self.given_strides)
         constants = (self.k, self.inner, *STAGE_BLOCK, self.step.arithmetic)
         self.stage.launch(blocks * cdiv(self.inner, STAGE_BLOCK[1]), 1, arguments + constants)
-        return staged_x, staged_weights
 
-    def _tiled(self, x: Tensor, weights: Any, biases: Any, outputs: tuple[Tensor, ...], rows: int) -> None:
-        tiles = cdiv(rows, self.step.m) * self.column_tiles
-        self.main.launch(tiles, self.step.splits, (x, weights, biases, outputs, rows, *self.tiled_tail))
+    def _tiled(self, x: Tensor, weights: Any, biases: Any, outputs: Any, rows: int, n: int) -> None:
+        tiles = cdiv(rows, self.step.m) * cdiv(n, self.step.n)
+        arguments = (x, weights, biases, outputs, rows, self._columns(n), *self.tiled_tail)
+        self.main.launch(tiles, self.step.splits, arguments)
 
-    def _split(self, x: Tensor, weights: Any, biases: Any, outputs: tuple[Tensor, ...], rows: int) -> None:
+    def _split(self, x: Tensor, weights: Any, biases: Any, outputs: Any, rows: int, n: int) -> None:
         splits, dtype = self.step.splits, accumulator_dtype(self.problem.dtype)
-        partials = tuple([x.new_empty(splits, rows, self.n, dtype=dtype) for _ in weights])
-        self._tiled(x, weights, biases, partials, rows)
-        arguments = (partials, biases, outputs, rows, splits, self.width, self.bias_strides)
-        self.finish.launch(rows, cdiv(self.n, FINISH_BLOCK), (*arguments, FINISH_BLOCK, self.activation))
+        partials = tuple([x.new_empty(splits, rows, n, dtype=dtype) for _ in weights])
+        self._tiled(x, weights, biases, partials, rows, n)
+        arguments = (partials, biases, outputs, rows, splits, self._columns(n), self.width, self.bias_strides)
+        self.finish.launch(rows, cdiv(n, FINISH_BLOCK), (*arguments, FINISH_BLOCK, self.activation))
 
-    def _persistent(
-        self, x: Tensor, weights: Any, biases: Any, outputs: tuple[Tensor, ...], rows: int
-    ) -> None:
-        step, n = self.step, self.n
+    def _persistent(self, x: Tensor, weights: Any, biases: Any, outputs: Any, rows: int, n: int) -> None:
+        step = self.step
         if x.is_cuda:  # a descriptor is encoded by the driver, which needs a context that a new thread lacks
             torch.cuda.set_device(x.device)
         in_by_out = not step.staged and not self.problem.layers[0].weight.lines_aligned(1)
@@ -125,10 +152,12 @@ class LayerRunner:
             else TensorDescriptor(weight, [n, k], [weight.stride(0), 1], [step.n, step.k])
             for weight in weights
         ]
-        targets: list[Any] = [TensorDescriptor(y, [rows, n], [n, 1], [step.m, step.n // 2]) for y in outputs]
+        targets: list[Any] = [
+            TensorDescriptor(y, [rows, n], [self.n, 1], [step.m, step.n // 2]) for y in outputs
+        ]
         arguments = (
-            source, *(*targets, None, None)[:3], *(*matrices, None)[:2], biases, rows, self.width,
+            source, *(*targets, None, None)[:3], *(*matrices, None)[:2], biases, rows, self._columns(n),
             self.bias_strides, self.inner, self.tile, self.activation, in_by_out,
         )  # fmt: skip
-        tiles = cdiv(rows, step.m) * self.column_tiles
+        tiles = cdiv(rows, step.m) * cdiv(n, step.n)
         self.main.launch(min(tiles, self.main.wave(arguments)), 1, arguments)
