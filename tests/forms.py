@@ -34,7 +34,7 @@ FORMS = {
     "tiled": Form("tiled", [136, 72], f16, "gelu", 20, 20),
     "tiled-odd": Form("tiled", [301, 137], bf16, "elu", 131, 8200),
     "tiled-gated": Form("tiled", [72, 200], bf16, "silu", 131, 8200, gated=True),
-    "tiled-float32": Form("tiled", [16, 264], f32, "softplus", 131, 8200),
+    "tiled-float32": Form("tiled", [16, 264], f32, "softplus", 131, 8200, on_a100="tiled split"),
     "tiled-float64": Form("tiled", [50, 40], f64, "sin", 70, 70),
     "tma": Form("tma", [264, 264], bf16, "gelu_tanh", 515, 2**15 + 3, on_a100="tiled"),
     "tma-gated": Form("tma", [264, 264], f16, "silu", 515, 8200, on_a100="tiled", gated=True),

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from dry_gpu import GPUS
 from forms import FEW_MULTIPROCESSORS, FORMS, assert_ran, form_of
 from fusedlinear.dispatch import record
-from fusedlinear.planning.problem import H100
+from fusedlinear.planning.problem import H100, Device
 from support import (
     assert_accurate,
     assert_gradients_accurate,
@@ -82,3 +83,13 @@ def test_a_whole_h100_takes_each_form_at_its_full_size(form):
     """So the tests that need a GPU assert the plans that it will run."""
     spec, x, params = form.make("meta", full=True)
     assert form_of(planned(spec, x, params, H100)) == form.on_h100
+
+
+def test_the_small_sizes_take_each_form_too(form):
+    """A change to the planner shows here in a second, with nothing compiled."""
+    h100, a100 = (
+        Device(f"sm_{capability}", capability, FEW_MULTIPROCESSORS, shared_bytes)
+        for capability, _, shared_bytes in (GPUS["h100"], GPUS["a100"])
+    )
+    assert form_of(planned(*form.make("meta"), h100)) == form.on_h100
+    assert form_of(planned(*form.make("meta"), a100)) == (form.on_a100 or form.on_h100)
