@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import io
 import re
 import shutil
@@ -10,20 +11,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from fusedlinear.activations import IDENTITY
-from fusedlinear.conversion.bytecode import drops_result
-from fusedlinear.conversion.install import PROGRAMS, fuse, unfuse
+from fusedlinear.conversion.install import fuse, unfuse
+from fusedlinear.conversion.notes import NOTHING_FOLLOWS, Note, collecting
 from fusedlinear.conversion.private import uncompiled, viewed
-from fusedlinear.conversion.programs import MOST_PROGRAMS, Programs
-from fusedlinear.conversion.reasons import Reasons
 from fusedlinear.dispatch import Call, record
+from fusedlinear.owner import module_of, owner_of
 from fusedlinear.preserve import preserved
 
 LEFT_ALONE = "left alone"
+UNNAMED = "(unnamed weight)"
 
 
 class Row(NamedTuple):
@@ -50,9 +52,9 @@ class Report:
         lines = [f"{counts}; {len(self.left_alone)} left alone."]
         if self.is_preview:
             lines.insert(0, "This model is not fused. The table shows what fl.fuse(model) would do.")
-        if any(".forward " in row.detail for row in self.left_alone):
+        if any("cannot be captured" in row.detail for row in self.left_alone):
             lines.append(
-                'For a forward that cannot be traced, try torch.compile(model, backend="fusedlinear").'
+                'For a forward that cannot be captured, try torch.compile(model, backend="fusedlinear").'
             )
         return "\n".join(lines)
 
@@ -123,68 +125,121 @@ def _names(model: nn.Module) -> dict[int, str]:
 
 
 @contextmanager
-def _freshly_fused(model: nn.Module) -> Iterator[bool]:
-    """Give fused modules new programs for a while, so that each knows its call. Or else fuse for a while."""
-    held = [(vars(module), vars(module)[PROGRAMS]) for module in model.modules() if PROGRAMS in vars(module)]
+def _fused_for_now(model: nn.Module) -> Iterator[bool]:
+    """Fuse a model that has no fused part, for the length of the block. Gives whether that changed it."""
+    if any(map(owner_of, model.modules())):
+        yield False
+        return
     try:
-        for state, programs in held:
-            state[PROGRAMS] = {
-                name: Programs() if len(each.written) < MOST_PROGRAMS else each
-                for name, each in programs.items()
-            }
-        yield not held and any(PROGRAMS in vars(module) for module in fuse(model).modules())
+        yield any(map(owner_of, fuse(model).modules()))
     finally:
-        for state, programs in held:
-            state[PROGRAMS] = programs
-        if not held:
-            unfuse(model)
+        unfuse(model)
+
+
+@contextmanager
+def _watching_layers() -> Iterator[list[nn.Linear]]:
+    """Collects each nn.Linear whose own forward runs. A hook would keep the layer from being fused."""
+    called: list[nn.Linear] = []
+    code, previous = nn.Linear.forward.__code__, sys.getprofile()
+
+    def watch(frame: FrameType, event: str, argument: object) -> None:
+        if event == "call" and frame.f_code is code:
+            called.append(frame.f_locals[code.co_varnames[0]])
+
+    sys.setprofile(watch)
+    try:
+        yield called
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+
+
+def _weight_id(weight: Tensor, names: dict[int, str]) -> int:
+    return id(weight if id(weight) in names else viewed(weight))
+
+
+def _left_alone(
+    root: nn.Module, names: dict[int, str], fused: set[int], notes: list[Note], called: list[nn.Linear]
+) -> list[Row]:
+    """A row for each layer that ran outside any fused call, with the nearest cause."""
+    layers = {
+        id(weight): each
+        for each in root.modules()
+        if isinstance(each, nn.Linear)
+        for weight in each.parameters(recurse=False)
+    }
+    rows: dict[str, Row] = {}
+
+    def add(subject: object, shape: tuple[int, ...], reason: str) -> None:
+        name = names.get(id(subject), UNNAMED)
+        rows.setdefault(name, Row((name,), "-".join(map(str, shape)), LEFT_ALONE, reason))
+
+    declined: dict[int, str] = {}  # inner modules speak last, and so win
+    for kind, subject, reason in notes:
+        if kind == "declined" and isinstance(subject, nn.Module):
+            declined |= dict.fromkeys(map(id, subject.modules()), reason)
+    for kind, subject, reason in notes:
+        if kind == "alone" and isinstance(subject, nn.Linear):
+            add(subject, (subject.in_features, subject.out_features), reason)
+        elif kind == "alone" and isinstance(subject, Tensor) and _weight_id(subject, names) not in fused:
+            is_declined = id(layers.get(id(subject))) in declined
+            if id(subject) in names and not is_declined:
+                add(subject, tuple(subject.shape[::-1]), reason)
+    unfused = set(map(id, root.modules())) - {
+        id(each) for m in root.modules() if owner_of(m) for each in m.modules()
+    }
+    for layer in called:
+        reason = declined.get(id(layer), NOTHING_FOLLOWS)
+        if id(layer) in unfused and layer is not root:
+            reason = "no fused method calls it"
+        add(layer, (layer.in_features, layer.out_features), reason)
+    for kind, subject, reason in notes:  # a module may apply weights of its own
+        if kind == "declined" and isinstance(subject, nn.Module) and not isinstance(subject, nn.Linear):
+            for weight in subject.parameters(recurse=False):
+                if weight.dim() == 2 and id(weight) not in fused:
+                    add(weight, tuple(weight.shape), reason)
+    return list(rows.values())
+
+
+def _drops_result(frame: FrameType) -> bool:
+    """Whether `frame` throws away the result of the call that it is making."""
+    following = next(step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
+    return following.opname == "POP_TOP"
 
 
 def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Report:
     """Run `model(*inputs, **keywords)` once, and report each fused group and each layer left alone.
 
-    The report prints as a table, and does so at once if the caller drops it. The model's parameters,
-    buffers and gradients and the random state stay as they were.
+    The report prints as a table, and does so at once if the caller drops it. The whole model and the
+    random state stay as they were.
     """
     if not callable(model):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module or a function")
-    root = model if isinstance(model, nn.Module) else nn.Module()
-    if any(map(nn.parameter.is_lazy, root.parameters())):
-        raise ValueError(
-            "model has uninitialised lazy parameters; expected a model that has been called once"
-        )
-    with _freshly_fused(root) as is_preview, preserved(model), uncompiled(), record() as calls:
-        model(*inputs, **keywords)
-        names = _names(root)  # while the buffers are the copies that the calls read
-        weights = [
-            [
-                id(weight if id(weight) in names else viewed(weight))
-                for weight, _ in call.spec.pairs(call.params)
-            ]
-            for call in calls
-        ]
-        reasons = Reasons(root, {weight for each in weights for weight in each})
-    alone, ends = reasons.alone, reasons.ends
+    if (root := module_of(model)) is None:
+        root = nn.Module()
+    with _fused_for_now(root) as is_preview, preserved(root), uncompiled():
+        if is_preview and model is not root:  # the method was bound before there was a fused one
+            model = getattr(root, model.__name__, model)
+        with record() as calls, collecting() as notes, _watching_layers() as called:
+            model(*inputs, **keywords)
 
+    names = _names(root)
+    weights = [[_weight_id(weight, names) for weight, _ in call.spec.pairs(call.params)] for call in calls]
+    ends = {
+        id(subject.weight if isinstance(subject, nn.Linear) else subject): f"; ends because {reason}"
+        for kind, subject, reason in notes
+        if kind == "ends"
+    }
     fused = Counter(
         Row(
-            tuple(names.get(weight, "(unnamed weight)") for weight in ids),
+            tuple(names.get(weight, UNNAMED) for weight in ids),
             _computes(call),
             call.route,
-            call.plan + (f"; ends because {ends[ids[-1]]}" if ids[-1] in ends else ""),
+            call.plan + ends.get(ids[-1], ""),
         )
         for call, ids in zip(calls, weights, strict=True)
     )
-    left_alone = Counter(
-        Row(
-            (names.get(id(subject), "(unnamed weight)"),),
-            "-".join(map(str, (shape or ())[::-1])),
-            LEFT_ALONE,
-            why,
-        )
-        for subject, shape, why in alone
-    )
-    report = Report(_counted(fused), _counted(left_alone), is_preview)
-    if drops_result(sys._getframe(1)):
+    left_alone = _left_alone(root, names, {weight for each in weights for weight in each}, notes, called)
+    report = Report(_counted(fused), left_alone, is_preview)
+    if _drops_result(sys._getframe(1)):
         print(report)
     return report
