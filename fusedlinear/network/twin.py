@@ -1,0 +1,83 @@
+"""A network in plain torch ops: the route for whatever the kernels do not take, and their reference."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from fusedlinear.network.graph import Network, Stage
+from fusedlinear.network.stages import Elementwise
+from fusedlinear.network.stages.base import TorchForm
+
+Function: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # from a call's tensors to its outputs
+
+
+def _may_overwrite(network: Network, value: int, reader: int) -> bool:
+    """Whether `reader` is the last to need the memory of `value`."""
+    source = network.stage(value)
+    if (
+        source is None
+        or source.op.is_view
+        or value in network.outputs
+        or network.readers[value][-1] != reader
+    ):
+        return False
+    return not any(network.stages[each - network.tensors].op.is_view for each in network.readers[value])
+
+
+def _overwriting(stage: Stage, axis: int) -> TorchForm:
+    plain, in_place = stage.op.torch_form(axis), stage.op.in_place_form()
+    if in_place is None:
+        return plain
+
+    def call(first: Tensor, *others: Tensor) -> Tensor:
+        fits = first.is_floating_point() and all(
+            other.dtype == first.dtype and other.shape == first.shape[first.dim() - other.dim() :]
+            for other in others
+        )
+        return in_place(first, *others) if fits else plain(first, *others)
+
+    is_activation = isinstance(stage.op, Elementwise) and stage.op.activation is not None
+    return in_place if is_activation else call
+
+
+def write_function(network: Network, forms: Sequence[TorchForm]) -> Function:
+    """Straight-line code that applies `forms`, one for each stage, and frees each value after its last use.
+
+    On a few rows, a loop over the stages would take as long as the operations themselves.
+    """
+    lines = ["".join(f"v{at}, " for at in range(network.tensors)) + "= tensors"]
+    for value, stage in network.numbered():
+        lines.append(f"v{value} = f{value}({', '.join(f'v{at}' for at in stage.reads + stage.params)})")
+        for source in dict.fromkeys(stage.reads):
+            if (
+                source >= network.tensors
+                and source not in network.outputs
+                and network.readers[source][-1] == value
+            ):
+                lines.append(f"del v{source}")
+    lines.append("return " + "".join(f"v{at}, " for at in network.outputs))
+    namespace: dict[str, Any] = {f"f{value}": form for value, form in enumerate(forms, network.tensors)}
+    exec(compile("def twin(tensors):\n    " + "\n    ".join(lines), "<fusedlinear twin>", "exec"), namespace)
+    return namespace["twin"]
+
+
+@functools.lru_cache(maxsize=4096)
+def twin(network: Network) -> Function:
+    """The same torch ops that the user's code would run, so autograd, autocast and transforms act alike."""
+    return write_function(network, [stage.op.torch_form(network.axis) for stage in network.stages])
+
+
+@functools.lru_cache(maxsize=4096)
+def twin_in_place(network: Network) -> Function:
+    """`twin` for plain tensors with no gradients and no autocast: stages overwrite what is no longer needed."""
+    forms = [
+        _overwriting(stage, network.axis)
+        if _may_overwrite(network, stage.reads[0], value)
+        else stage.op.torch_form(network.axis)
+        for value, stage in network.numbered()
+    ]
+    return write_function(network, forms)
