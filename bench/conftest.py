@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from fusedlinear.settings import state
+from fusedlinear.runtime.settings import state
 from fusedlinear_bench import contenders, grid, options, provenance
 from fusedlinear_bench.devices import open_device
 from fusedlinear_bench.errors import UsageError

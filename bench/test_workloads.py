@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from fusedlinear import dispatch
-from fusedlinear.settings import state
+from fusedlinear.integration import dispatch
+from fusedlinear.runtime.settings import state
 from fusedlinear_bench import contenders
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.checking import Reference

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusedlinear.activations import IDENTITY, Activation, ActivationLike, resolve
-from fusedlinear.dispatch import run
-from fusedlinear.spec import Spec
+from fusedlinear.integration.dispatch import run
+from fusedlinear.network.chain import Chain
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: ActivationLike = None
 ) -> Tensor:
     """`activation(x @ weight.T + bias)` for x of shape `(*, in)` and weight of shape `(out, in)`."""
-    spec = Spec((resolve(activation),), (bias is not None,))
+    spec = Chain((resolve(activation),), (bias is not None,))
     return run(spec, x, (weight,) if bias is None else (weight, bias))
 
 
@@ -87,4 +87,4 @@ def _run(
         biased.append(bias is not None)
         if bias is not None:
             params.append(bias)
-    return run(Spec(activations, tuple(biased), gated), x, params)
+    return run(Chain(activations, tuple(biased), gated), x, params)

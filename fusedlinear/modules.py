@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedlinear import scripting
 from fusedlinear.activations import IDENTITY, ActivationLike, resolve
-from fusedlinear.dispatch import run
 from fusedlinear.functional import chain_activations, linear
-from fusedlinear.private import linear_parameters, own_parameters
-from fusedlinear.spec import Spec
+from fusedlinear.integration import scripting
+from fusedlinear.integration.dispatch import run
+from fusedlinear.network.chain import Chain
+from fusedlinear.runtime.private import linear_parameters, own_parameters
 
 
 def _check_width(argument: str, width: object) -> None:
@@ -125,7 +125,7 @@ class FusedMLP(nn.Module):
     def _run(self, x: Tensor) -> Tensor:
         found = linear_parameters(self)
         if found is not None and len(found[1]) == len(self.activations):
-            return run(Spec(self.activations, found[1]), x, found[0])
+            return run(Chain(self.activations, found[1]), x, found[0])
         for layer, activation in zip(self.layers, self.activations, strict=True):
             x = activation.apply(layer(x))
         return x

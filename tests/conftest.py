@@ -19,9 +19,9 @@ import fusedlinear as fl
 import machine_code
 import quick_interpreter
 from emulator import EmulatedGpu
-from fusedlinear import settings as library_settings
-from fusedlinear import winners
-from fusedlinear.backends import routes, support
+from fusedlinear.runtime import routes, support
+from fusedlinear.runtime import settings as library_settings
+from fusedlinear.tuning import winners
 from support import interpreted
 
 CUDA = torch.cuda.is_available()
@@ -129,7 +129,7 @@ def emulator(request):
 @pytest.fixture
 def pretend(monkeypatch):
     """`pretend(multiprocessors=2)` changes those facts of the GPU for the rest of the test."""
-    from fusedlinear.backends.triton import driver
+    from fusedlinear.runtime.triton import driver
 
     def change(**facts):
         before = driver.device_facts
@@ -145,13 +145,13 @@ def pretend(monkeypatch):
 def self_check_on(monkeypatch):
     """Turns the self-check on, with no earlier verdict remembered."""
     monkeypatch.setenv("FUSEDLINEAR_SELF_CHECK", "1")
-    monkeypatch.setattr("fusedlinear.backends.triton.steps.verdicts", {})
+    monkeypatch.setattr("fusedlinear.runtime.triton.steps.verdicts", {})
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """The name of each kernel launched from here on, in order."""
-    from fusedlinear.backends.triton.driver import Kernel
+    from fusedlinear.runtime.triton.driver import Kernel
 
     names, first, keep = [], Kernel._first_launch, Kernel._keep
 

@@ -13,14 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import torch
+from fusedlinear.integration.dispatch import record
 from torch import nn
 
 import fusedlinear as fl
 from dry_gpu import DryGpu, inspect
 from fusedlinear.activations import resolve
-from fusedlinear.backends import routes
-from fusedlinear.dispatch import record
-from fusedlinear.spec import Spec
+from fusedlinear.network.chain import Chain
+from fusedlinear.runtime import routes
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.suites import suite
 from support import fused
@@ -91,7 +91,7 @@ def call(case):
 
 
 def _derivative(case, y):
-    from fusedlinear.backends.backward import layer_derivative
+    from fusedlinear.runtime.backward import layer_derivative
 
     branches = 1 + case.gated
     layer_derivative(
@@ -100,7 +100,7 @@ def _derivative(case, y):
 
 
 def compile_all(cases, gpu):
-    from fusedlinear.backends.triton.driver import Kernel
+    from fusedlinear.runtime.triton.driver import Kernel
 
     kept, keep, report = [], Kernel._keep, {}
     Kernel._keep = lambda self, compiled, run: (kept.append(compiled), keep(self, compiled, run))
@@ -125,7 +125,7 @@ def compile_all(cases, gpu):
 
 
 def launch_path(gpu):
-    from fusedlinear.backends.triton import self_check, steps
+    from fusedlinear.runtime.triton import self_check, steps
 
     def cost(work):
         """(compiles, launches)"""
@@ -157,7 +157,7 @@ def launch_path(gpu):
 
     # Each stand-in of the self-check must compile to the very kernel that the real call uses.
     self_check.mismatch = lambda runner, twin, samples, *_: runner(*next(samples)) and None
-    spec, weight = Spec((resolve(nn.ELU()),), (False,)), torch.empty(1000, 520, **half)
+    spec, weight = Chain((resolve(nn.ELU()),), (False,)), torch.empty(1000, 520, **half)
     checked = {
         "tma": (torch.empty(4096, 520, **half), weight),
         "in by out": (torch.empty(4096, 1040, **half)[:, :520], weight.T.contiguous().T),

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 import fusedlinear as fl
 from fusedlinear import accuracy
 from fusedlinear.activations import TABLE, resolve
-from fusedlinear.backends.forward import plan_route
-from fusedlinear.backends.problems import problem_of
-from fusedlinear.backends.support import kernel_device
+from fusedlinear.network.chain import Chain
 from fusedlinear.planning import planner, plans
-from fusedlinear.spec import Spec
+from fusedlinear.runtime.forward import plan_route
+from fusedlinear.runtime.problems import problem_of
+from fusedlinear.runtime.support import kernel_device
 
 ROOT = Path(__file__).parent.parent
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -84,7 +84,7 @@ def make(
         ] * flag
     x = torch.randn(*(rows if isinstance(rows, tuple) else (rows,)), widths[0])
     return (
-        Spec(activations, biased, gated),
+        Chain(activations, biased, gated),
         x.to(device, dtype),
         [param.to(device, dtype) for param in params],
     )

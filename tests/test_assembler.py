@@ -18,7 +18,7 @@ tl = triton.language
 
 @pytest.fixture
 def driver():
-    from fusedlinear.backends.triton import driver
+    from fusedlinear.runtime.triton import driver
 
     return driver
 
@@ -104,7 +104,7 @@ def users_kernel():
 
 @pytest.mark.emulated
 def test_only_our_kernels_get_the_newer_assembler(hopper, driver, emulator, monkeypatch, tmp_path):
-    from fusedlinear.backends import routes
+    from fusedlinear.runtime import routes
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(driver, "_needs_newer_assembler", lambda capability: True)

@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
 import fusedlinear as fl
-from fusedlinear import ops
+from fusedlinear.integration import ops
 from stale_parameters import EDITS, assert_differentiates_the_forward_pass
 from support import assert_accurate, assert_gradients_accurate, fused, make, plain
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from fusedlinear.integration.dispatch import record
 
-from fusedlinear.backends import support, torch_ops
-from fusedlinear.dispatch import record
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import TorchStep
+from fusedlinear.runtime import support, torch_ops
 from support import assert_accurate, assert_gradients_accurate, assert_within, fused, make, plain
 
 pytestmark = pytest.mark.kernels

@@ -14,11 +14,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from fusedlinear.integration.dispatch import record
 from torch import nn
 
 import fusedlinear as fl
 from fusedlinear.accuracy import violation
-from fusedlinear.dispatch import record
 
 pytestmark = pytest.mark.skipif(
     not (dist.is_available() and dist.is_gloo_available()), reason="this build of torch has no gloo"

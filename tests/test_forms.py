@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from fusedlinear.integration.dispatch import record
 
 from dry_gpu import GPUS
 from forms import FEW_MULTIPROCESSORS, FORMS, assert_ran, form_of
-from fusedlinear.dispatch import record
 from fusedlinear.planning.problem import H100, Device
 from support import (
     assert_accurate,

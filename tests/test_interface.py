@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from fusedlinear.integration.dispatch import record
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,8 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fusedlinear as fl
 from fusedlinear import accuracy
 from fusedlinear.activations import resolve
-from fusedlinear.backends import support
-from fusedlinear.dispatch import record
+from fusedlinear.runtime import support
 from support import assert_accurate, fused, make, plain, python
 
 
@@ -243,7 +243,7 @@ class PretendCuda:
 
 @pytest.mark.kernels
 def test_a_cause_that_the_user_can_mend_is_warned_of_once(monkeypatch):
-    from fusedlinear.backends.triton import driver
+    from fusedlinear.runtime.triton import driver
 
     def fail(device):
         raise RuntimeError("Failed to find C compiler")

@@ -7,8 +7,8 @@ import torch
 
 import fusedlinear as fl
 from fusedlinear.activations import resolve
-from fusedlinear.backends.support import kernel_device
 from fusedlinear.planning.plans import ChainStep, LayerStep
+from fusedlinear.runtime.support import kernel_device
 from support import DTYPES, ELEMENTWISE, PLAIN, assert_accurate, assert_within, fused, make, plain, run_plan
 
 FLOAT32_STEPS = {
@@ -111,8 +111,8 @@ def test_infinities_in_float32_operands_make_what_torch_makes(kernels, step):
 @pytest.mark.parametrize("rows", [20, 100])
 @pytest.mark.parametrize("widths", [[256, 96], [48, 64, 64]], ids=["layer", "chain"])
 def test_allowed_tf32_is_rounded_not_truncated(kernels, tf32, widths, rows):
-    from fusedlinear.backends.problems import problem_of
     from fusedlinear.planning import planner
+    from fusedlinear.runtime.problems import problem_of
 
     spec, x, params = make(widths, rows, None, device=kernels.device)
     problem = problem_of(spec, x, params)

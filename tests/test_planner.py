@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from dry_gpu import GPUS
 from fusedlinear.activations import resolve
-from fusedlinear.backends.support import kernel_device
 from fusedlinear.planning import planner
 from fusedlinear.planning.costs import microseconds, shared_bytes, torch_fuses
 from fusedlinear.planning.plans import ChainStep, LayerStep, TorchStep, describe, sections
 from fusedlinear.planning.problem import BYTES, H100, Device, Layer, Layout, Problem
 from fusedlinear.planning.rates import rates
+from fusedlinear.runtime.support import kernel_device
 
 DEVICES = [Device(name, *facts) for name, facts in GPUS.items() if facts[0] >= 80]
 devices, dtypes = st.sampled_from(DEVICES), st.sampled_from(list(BYTES))

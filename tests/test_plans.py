@@ -2,14 +2,14 @@
 
 import pytest
 import torch
+from fusedlinear.integration.dispatch import record
 
 import fusedlinear as fl
 from forms import FORMS, form_of
-from fusedlinear.backends.problems import problem_of
-from fusedlinear.dispatch import record
 from fusedlinear.planning import candidates
 from fusedlinear.planning.plans import LayerStep
 from fusedlinear.planning.problem import H100
+from fusedlinear.runtime.problems import problem_of
 from support import (
     assert_accurate,
     assert_gradients_accurate,
@@ -145,7 +145,7 @@ def test_a_chains_backward_pass_runs_on_chip(kernels, launches, widths, dtype, w
 
 @pytest.mark.emulated
 def test_a_chain_with_guarded_tiles_is_right_both_ways(kernels, launches, pretend, monkeypatch):
-    from fusedlinear.backends.triton import chain
+    from fusedlinear.runtime.triton import chain
 
     constants, constant = [], chain.constant
     monkeypatch.setattr(chain, "constant", lambda value: constants.append(value) or constant(value))

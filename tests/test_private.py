@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
-from fusedlinear import private
+from fusedlinear.runtime import private
 
 
 def test_transforms_and_modes_are_seen():

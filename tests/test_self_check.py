@@ -9,18 +9,18 @@ import pytest
 import torch
 
 import fusedlinear as fl
-from fusedlinear.backends import routes
-from fusedlinear.backends.forward import plan_route
-from fusedlinear.backends.problems import problem_of
-from fusedlinear.backends.support import kernel_device
 from fusedlinear.planning import planner
 from fusedlinear.planning.problem import Layout
+from fusedlinear.runtime import routes
+from fusedlinear.runtime.forward import plan_route
+from fusedlinear.runtime.problems import problem_of
+from fusedlinear.runtime.support import kernel_device
 from support import DTYPES, ELEMENTWISE, assert_accurate, assert_gradients_accurate, fused, make, plain
 
 
 @pytest.fixture
 def steps(kernels, monkeypatch):
-    from fusedlinear.backends.triton import steps
+    from fusedlinear.runtime.triton import steps
 
     monkeypatch.setenv("FUSEDLINEAR_SELF_CHECK", "1")
     monkeypatch.setattr(steps, "verdicts", {})

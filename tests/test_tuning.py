@@ -11,17 +11,18 @@ from contextlib import closing
 
 import pytest
 import torch
+from fusedlinear.integration.dispatch import record
 from torch import nn
 
 import fusedlinear as fl
-from fusedlinear import tuning, winners
-from fusedlinear.backends import routes
-from fusedlinear.backends.forward import chosen_plan
-from fusedlinear.backends.problems import problem_of
-from fusedlinear.dispatch import record
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import describe
 from fusedlinear.planning.problem import H100
+from fusedlinear.runtime import routes
+from fusedlinear.runtime.forward import chosen_plan
+from fusedlinear.runtime.problems import problem_of
+from fusedlinear.tuning import search as tuning
+from fusedlinear.tuning import winners
 from support import ROOT, assert_accurate, make, python
 
 pytestmark = pytest.mark.kernels
@@ -83,7 +84,7 @@ def test_the_winner_serves_nearby_row_counts_and_later_processes(kernels, monkey
     assert _served(model, x[:33]) == winner.plan
     assert _served(model, x[:5]) != winner.plan
     assert winners.find(clock.problem, clock.facts._replace(name="another GPU")) is None
-    monkeypatch.setattr("fusedlinear.backends.triton.driver.VERSION", "0.0")
+    monkeypatch.setattr("fusedlinear.runtime.triton.driver.VERSION", "0.0")
     assert winners.find(clock.problem, clock.facts) is None
 
 
@@ -127,7 +128,7 @@ def _problem(width=8):
 
 
 def test_a_file_of_format_1_opens(monkeypatch):
-    monkeypatch.setattr("fusedlinear.backends.triton.driver.VERSION", "3.6.0")
+    monkeypatch.setattr("fusedlinear.runtime.triton.driver.VERSION", "3.6.0")
     _write_format_1()
     assert str(winners.find(_problem(), H100)[0]) == "tiled 64x16x16"
     assert winners.find(_problem(16), H100) == planner.torch_plan(_problem(16))
@@ -186,7 +187,7 @@ def test_a_folder_or_a_pipe_in_the_files_place_costs_one_warning(create):
 
 @pytest.mark.parametrize("plan", ["NULL", "7", "x'ff'", "'[['", """replace(plan, '"m": 64', '"m": 63')"""])
 def test_an_entry_that_is_no_legal_plan_is_passed_over_and_replaced(plan, monkeypatch):
-    monkeypatch.setattr("fusedlinear.backends.triton.driver.VERSION", "3.6.0")
+    monkeypatch.setattr("fusedlinear.runtime.triton.driver.VERSION", "3.6.0")
     _write_format_1(f"UPDATE winners SET plan = {plan}")
     assert _warnings_of_a_find_and_two_keeps() == (None, [])
     winners._loaded.clear()
@@ -194,7 +195,7 @@ def test_an_entry_that_is_no_legal_plan_is_passed_over_and_replaced(plan, monkey
 
 
 def test_random_damage_costs_at_most_one_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr("fusedlinear.backends.triton.driver.VERSION", "3.6.0")
+    monkeypatch.setattr("fusedlinear.runtime.triton.driver.VERSION", "3.6.0")
     _write_format_1()
     whole, legal = winners.path().read_bytes(), [None, *planner.short_list(_problem(), H100)]
     used, generator, warned = [at for at, byte in enumerate(whole) if byte], random.Random(0), 0

@@ -4,15 +4,15 @@ import weakref
 
 import pytest
 import torch
+from fusedlinear.integration.dispatch import record
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import fusedlinear as fl
-from fusedlinear.backends import routes
-from fusedlinear.backends.support import kernel_device
-from fusedlinear.dispatch import record
 from fusedlinear.planning.plans import LayerStep
+from fusedlinear.runtime import routes
+from fusedlinear.runtime.support import kernel_device
 from support import (
     DTYPES,
     ELEMENTWISE,
@@ -210,7 +210,7 @@ def test_weights_are_read_live(backend, name):
 @pytest.mark.parametrize("activation", ["relu", "sigmoid", "tanh", "gelu"])
 @pytest.mark.parametrize("widths", [[24, 40, 20, 5], [5, 520, 9], [512, 3, 3]], ids=str)
 def test_cpu_rows_in_blocks(widths, activation, dtype, monkeypatch):
-    monkeypatch.setattr("fusedlinear.backends.cpu.BLOCK_BYTES", 1)
+    monkeypatch.setattr("fusedlinear.runtime.cpu.BLOCK_BYTES", 1)
     spec, x, params = make(widths, (3, 701), activation, dtype, output=activation)
     x[0, 7, 2] = torch.nan
     with record() as calls:
@@ -222,7 +222,7 @@ def test_cpu_rows_in_blocks(widths, activation, dtype, monkeypatch):
 @pytest.mark.parametrize("bias", [False, True])
 def test_cpu_blocks_are_as_accurate_as_torch_on_long_sums(widths, bias, monkeypatch):
     """torch's GEMM may keep several short sums, where oneDNN keeps one."""
-    monkeypatch.setattr("fusedlinear.backends.cpu.BLOCK_BYTES", 1)
+    monkeypatch.setattr("fusedlinear.runtime.cpu.BLOCK_BYTES", 1)
     for one_sign in (False, False, False, True):
         spec, x, params = make(widths, 4096, bias=bias)
         with record() as calls:
@@ -231,7 +231,7 @@ def test_cpu_blocks_are_as_accurate_as_torch_on_long_sums(widths, bias, monkeypa
 
 
 def test_cpu_blocks_keep_a_small_output_sigmoid(monkeypatch):
-    monkeypatch.setattr("fusedlinear.backends.cpu.BLOCK_BYTES", 1)
+    monkeypatch.setattr("fusedlinear.runtime.cpu.BLOCK_BYTES", 1)
     x, one = torch.full((2048, 1), -87.0), torch.ones(1, 1)
     with record() as calls:
         torch.testing.assert_close(fl.mlp(x, [one, one], None, None, "sigmoid").log(), x)

@@ -20,11 +20,12 @@ from typing import Any
 import torch
 
 import fusedlinear as fl
-from fusedlinear import dispatch, tuning
-from fusedlinear.backends import torch_ops
+from fusedlinear.integration import dispatch
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import describe
+from fusedlinear.runtime import torch_ops
 from fusedlinear.timing import graph_seconds
+from fusedlinear.tuning import search as tuning
 from fusedlinear_bench import ahead, contenders, suites, timing, workload
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.devices import Cpu, open_device

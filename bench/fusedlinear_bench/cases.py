@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusedlinear.activations import TABLE, Activation
-from fusedlinear.spec import Spec
+from fusedlinear.network.chain import Chain
 
 DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 MODES = ("infer", "train")
@@ -47,10 +47,10 @@ class Case:
         return tuple(map(activation_of, names))
 
     @property
-    def spec(self) -> Spec:
+    def spec(self) -> Chain:
         """The library's description of the call; of the first of the two calls in a gated block."""
         activations = (self.activations[0], activation_of("identity")) if self.gated else self.activations
-        return Spec(activations, (self.bias,) * len(activations), self.gated)
+        return Chain(activations, (self.bias,) * len(activations), self.gated)
 
     @property
     def workload(self) -> str:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fusedlinear as fl
-from fusedlinear.private import addmm_activation
+from fusedlinear.runtime.private import addmm_activation
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.devices import Cpu, Cuda
 from fusedlinear_bench.workload import Call, Gated, Workload

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 import fusedlinear as fl
-from fusedlinear import dispatch
+from fusedlinear.integration import dispatch
 from fusedlinear_bench import contenders
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.checking import Reference

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusedlinear.activations import TABLE
-from fusedlinear.settings import BACKENDS
+from fusedlinear.runtime.settings import BACKENDS
 from fusedlinear_bench.cases import DTYPES, MODES
 from fusedlinear_bench.contenders import PEERS
 from fusedlinear_bench.errors import UsageError, choose

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from fusedlinear import settings
+from fusedlinear.runtime import settings
 from fusedlinear_bench import grid, provenance, report
 from fusedlinear_bench.charts import CHART_NAMES, write_charts
 from fusedlinear_bench.contenders import default_peers, lineup

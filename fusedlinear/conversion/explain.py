@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fusedlinear.activations import IDENTITY
 from fusedlinear.conversion.install import fuse, unfuse
 from fusedlinear.conversion.notes import NOTHING_FOLLOWS, Note, collecting
 from fusedlinear.conversion.private import uncompiled, viewed
-from fusedlinear.dispatch import Call, record
-from fusedlinear.owner import module_of, owner_of
-from fusedlinear.preserve import preserved
+from fusedlinear.integration.dispatch import Call, record
+from fusedlinear.integration.owner import module_of, owner_of
+from fusedlinear.integration.preserve import preserved
+from fusedlinear.network.activations import IDENTITY
 
 LEFT_ALONE = "left alone"
 UNNAMED = "(unnamed weight)"

@@ -22,8 +22,8 @@ from fusedlinear.conversion.private import (
     transform_traced_graph,
 )
 from fusedlinear.conversion.selection import Survey
-from fusedlinear.owner import Attributes, Owner, owner_of
-from fusedlinear.private import is_traced
+from fusedlinear.integration.owner import Attributes, Owner, owner_of
+from fusedlinear.runtime.private import is_traced
 
 M = TypeVar("M", bound=nn.Module)
 

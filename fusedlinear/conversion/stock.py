@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fusedlinear.activations import Activation
+from fusedlinear.network.activations import Activation
 
 PATCHED = "a torch function or module that it uses has been patched"
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from fusedlinear.activations import IDENTITY, Activation
+from fusedlinear.network.activations import IDENTITY, Activation
 from fusedlinear.network.graph import Network, Stage
 from fusedlinear.network.stages import READ, Elementwise, Linear, Reduce
 

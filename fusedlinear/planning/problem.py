@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusedlinear.activations import Activation
-from fusedlinear.spec import Spec
+from fusedlinear.network.activations import Activation
+from fusedlinear.network.chain import Chain
 
 BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 ALIGNMENT = 16  # bytes in the widest load, and what TMA asks of addresses and strides
@@ -63,9 +63,9 @@ class Problem(NamedTuple):
     keep_sums: bool = False  # a single layer also returns its sums, for the backward pass
 
     @property
-    def spec(self) -> Spec:
+    def spec(self) -> Chain:
         activations = tuple(layer.activation for layer in self.layers)
-        return Spec(activations, tuple(layer.bias is not None for layer in self.layers), self.gated)
+        return Chain(activations, tuple(layer.bias is not None for layer in self.layers), self.gated)
 
     @property
     def depth(self) -> int:

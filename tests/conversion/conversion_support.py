@@ -3,12 +3,12 @@
 import copy
 
 import torch
+from fusedlinear.integration.dispatch import record
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fusedlinear as fl
 from fusedlinear import accuracy
-from fusedlinear.dispatch import record
 
 
 def net(forward, **members):

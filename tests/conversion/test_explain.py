@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conversion_support import Policy, groups, mlp, net, rows
+from fusedlinear.integration.dispatch import record
 from test_fuse_coverage import Perceptron
 from torch import nn
 from torch.nn.utils import parametrizations
 
 import fusedlinear as fl
-from fusedlinear.dispatch import record
 
 
 def fused(report):

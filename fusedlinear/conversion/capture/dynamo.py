@@ -29,7 +29,7 @@ from torch._guards import CompileContext, compile_context
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 
-from fusedlinear.dispatch import run_in_graph
+from fusedlinear.integration.dispatch import run_in_graph
 
 LOCK = convert_frame.compile_lock
 MOST_NODES = 2000  # a sampler's loop would be unrolled, at several milliseconds an operation

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fusedlinear.conversion.notes import listener, note
 from fusedlinear.conversion.private import is_exported_or_traced
-from fusedlinear.private import function_modes_on, has_global_hooks, intercepted, only_default_device
+from fusedlinear.runtime.private import function_modes_on, has_global_hooks, intercepted, only_default_device
 
 if TYPE_CHECKING:
     from fusedlinear.conversion.capture.program import Program

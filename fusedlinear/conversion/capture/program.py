@@ -14,7 +14,6 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from fusedlinear.activations import TABLE
 from fusedlinear.conversion import stock
 from fusedlinear.conversion.capture import dynamo
 from fusedlinear.conversion.capture.methods import Captures, GraphFailed, Signature
@@ -22,8 +21,9 @@ from fusedlinear.conversion.match.nodes import PRODUCTS, operation
 from fusedlinear.conversion.match.reasons import Reason, reasons
 from fusedlinear.conversion.match.rewrite import fuse_graph
 from fusedlinear.conversion.notes import note
-from fusedlinear.dispatch import run_for_fuse
-from fusedlinear.settings import state
+from fusedlinear.integration.dispatch import run_for_fuse
+from fusedlinear.network.activations import TABLE
+from fusedlinear.runtime.settings import state
 
 LOCK = dynamo.LOCK
 # After these graph breaks the rewritten function goes on as the user's would. Others may look at its frame,

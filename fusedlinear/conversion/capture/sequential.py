@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedlinear.activations import IDENTITY, TABLE, Activation, recognise
-from fusedlinear.checks import is_valid
 from fusedlinear.conversion import stock
 from fusedlinear.conversion.notes import ACTIVE_DROPOUT, NOTHING_FOLLOWS, listener, note
 from fusedlinear.conversion.private import children, dict_version, hook_tables, parameter_table
-from fusedlinear.dispatch import run_for_fuse
-from fusedlinear.owner import owner_of
-from fusedlinear.spec import Spec
+from fusedlinear.integration.dispatch import run_for_fuse
+from fusedlinear.integration.owner import owner_of
+from fusedlinear.network.activations import IDENTITY, TABLE, Activation, recognise
+from fusedlinear.network.chain import Chain
+from fusedlinear.runtime.checks import is_valid
 
 FORWARD = nn.Sequential.forward
 _ITER = nn.Sequential.__iter__
@@ -83,7 +83,7 @@ class Run:
         """A softmax that names its axis from the front is over the last one only for inputs of this `rank`."""
         self.modules, self._rank = modules, rank
         self.layers = [each for each in modules if isinstance(each, nn.Linear)]
-        self._spec = Spec(tuple(activations), tuple(layer.bias is not None for layer in self.layers))
+        self._spec = Chain(tuple(activations), tuple(layer.bias is not None for layer in self.layers))
         slots = [
             (layer, name)
             for layer in self.layers

@@ -8,11 +8,11 @@ from functools import reduce
 
 from torch.fx import Graph, Node
 
-from fusedlinear.activations import IDENTITY
 from fusedlinear.conversion.match.layers import Layer, Operand, activated, layer_at
 from fusedlinear.conversion.match.needs import Needs, both
 from fusedlinear.conversion.match.nodes import is_harmless, is_private, operands, operation, thread_overwrites
-from fusedlinear.spec import Spec
+from fusedlinear.network.activations import IDENTITY
+from fusedlinear.network.chain import Chain
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Group:
         return self.product or self.layers[-1].result
 
     @property
-    def spec(self) -> Spec:
+    def spec(self) -> Chain:
         activations = tuple(layer.activation for layer in self.layers)
-        return Spec(activations, tuple(layer.bias is not None for layer in self.layers), bool(self.product))
+        return Chain(activations, tuple(layer.bias is not None for layer in self.layers), bool(self.product))
 
     @property
     def params(self) -> list[Operand]:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from fusedlinear.activations import IDENTITY, Activation
 from fusedlinear.conversion.match.formulas import spelled_activation
 from fusedlinear.conversion.match.needs import Needs, both
 from fusedlinear.conversion.match.nodes import (
@@ -21,6 +20,7 @@ from fusedlinear.conversion.match.nodes import (
     overwrites,
 )
 from fusedlinear.conversion.private import autocast_widens
+from fusedlinear.network.activations import IDENTITY, Activation
 
 
 class Operand(NamedTuple):

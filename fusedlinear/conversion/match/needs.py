@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedlinear.private import TRACING_TYPES, any_autocast
+from fusedlinear.runtime.private import TRACING_TYPES, any_autocast
 
 PLAIN = (Tensor, nn.Parameter, *TRACING_TYPES)
 _ANY_RANK = 64  # torch's own limit

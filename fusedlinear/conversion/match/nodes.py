@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fusedlinear.activations import TABLE, Activation, recognise
+from fusedlinear.network.activations import TABLE, Activation, recognise
 
 PRODUCTS = frozenset({"linear", "addmm", "mm", "matmul"})
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "pow", "erf"})

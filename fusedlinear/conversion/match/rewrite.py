@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from fusedlinear.checks import is_valid
 from fusedlinear.conversion.match.groups import Group, find_groups
 from fusedlinear.conversion.match.needs import PLAIN, are_met
 from fusedlinear.conversion.match.nodes import example, number, operands
 from fusedlinear.conversion.private import enters_autocast, needlessly_symbolic
-from fusedlinear.dispatch import run
-from fusedlinear.spec import Spec
+from fusedlinear.integration.dispatch import run
+from fusedlinear.network.chain import Chain
+from fusedlinear.runtime.checks import is_valid
 
-Runner = Callable[[Spec, Tensor, Sequence[Tensor]], Tensor]
+Runner = Callable[[Chain, Tensor, Sequence[Tensor]], Tensor]
 
 
 def _drop_size_queries(graph: Graph) -> None:
@@ -73,7 +73,7 @@ def _replace(graph: Graph, group: Group, autocast: bool, runner: Runner) -> bool
     return True
 
 
-def fuse_graph(module: GraphModule, runner: Runner = run) -> list[Spec]:
+def fuse_graph(module: GraphModule, runner: Runner = run) -> list[Chain]:
     """Fuse a graph in place, with the subgraphs of its checkpoints and branches. Returns what was fused."""
     parts = [part for part in module.modules() if isinstance(part, GraphModule)]
     autocast = any(enters_autocast(node) for part in parts for node in part.graph.nodes)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlinear.activations import TABLE, Activation, Kind
+from fusedlinear.network.activations import TABLE, Activation, Kind
 from fusedlinear.network.stages.base import READ, Argument, Op, TorchForm, bound
 
 CASTS = ("float16", "bfloat16", "float32")

@@ -7,21 +7,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedlinear import winners
-from fusedlinear.autograd import Fused, Node, Snapshot, keeps_sums
-from fusedlinear.backends import torch_ops
-from fusedlinear.backends.forward import chosen_plan, in_series, plan_route, taking_any_rows
-from fusedlinear.backends.problems import problem_of
-from fusedlinear.backends.routes import Route, torch_route
-from fusedlinear.backends.support import kernel_device
+from fusedlinear.integration.autograd import Fused, Node, Snapshot, keeps_sums
+from fusedlinear.network.chain import Chain
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import TorchStep
 from fusedlinear.planning.problem import Device, Problem
-from fusedlinear.private import copies
-from fusedlinear.spec import Spec
+from fusedlinear.runtime import torch_ops
+from fusedlinear.runtime.forward import chosen_plan, in_series, plan_route, taking_any_rows
+from fusedlinear.runtime.private import copies
+from fusedlinear.runtime.problems import problem_of
+from fusedlinear.runtime.routes import Route, torch_route
+from fusedlinear.runtime.support import kernel_device
+from fusedlinear.tuning import winners
 
 
-def _on_torch(spec: Spec, reason: str) -> Route:
+def _on_torch(spec: Chain, reason: str) -> Route:
     return torch_route(lambda x, params: (torch_ops.forward(spec, x, params),), reason)
 
 
@@ -56,7 +56,9 @@ def _node(backend: str, problem: Problem, facts: Device, device: torch.device) -
     return Route(run_chain if is_chain else run_layer, describe)
 
 
-def choose_training(backend: str, spec: Spec, may_keep_x: bool, x: Tensor, params: Sequence[Tensor]) -> Route:
+def choose_training(
+    backend: str, spec: Chain, may_keep_x: bool, x: Tensor, params: Sequence[Tensor]
+) -> Route:
     facts = kernel_device(backend, x, params)
     if not isinstance(facts, Device):
         return _on_torch(spec, facts)

@@ -12,18 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedlinear import accuracy, dispatch, winners
-from fusedlinear.backends import routes, torch_ops
-from fusedlinear.backends.forward import plan_route, taking_any_rows
-from fusedlinear.backends.problems import problem_of
-from fusedlinear.backends.support import kernel_device
-from fusedlinear.checks import compute_dtype
-from fusedlinear.owner import module_of
+from fusedlinear.integration import dispatch
+from fusedlinear.integration.owner import module_of
+from fusedlinear.integration.preserve import preserved
+from fusedlinear.network import accuracy
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import Plan, describe
 from fusedlinear.planning.problem import Device, Problem
-from fusedlinear.preserve import preserved
-from fusedlinear.settings import state, warn_once
+from fusedlinear.runtime import routes, torch_ops
+from fusedlinear.runtime.checks import compute_dtype
+from fusedlinear.runtime.forward import plan_route, taking_any_rows
+from fusedlinear.runtime.problems import problem_of
+from fusedlinear.runtime.settings import state, warn_once
+from fusedlinear.runtime.support import kernel_device
+from fusedlinear.tuning import winners
 
 ROUNDS = 5
 SAMPLE_SECONDS = 0.005
@@ -105,7 +107,7 @@ def _ends(tensor: Tensor) -> Tensor:
 
 def right_plans(task: Task) -> Iterator[tuple[Plan, routes.Route]]:
     """The short list, less the plans that do not compile or that break the accuracy promise."""
-    from fusedlinear.backends.triton.driver import KernelError
+    from fusedlinear.runtime.triton.driver import KernelError
 
     problem, spec, generator = task.problem, task.problem.spec, torch.Generator(task.x.device).manual_seed(0)
     x = _random_like(task.x, 1.0, generator)

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlinear.activations import IDENTITY, Activation
-from fusedlinear.backends import torch_ops
+from fusedlinear.network.activations import IDENTITY, Activation
+from fusedlinear.network.chain import Chain
 from fusedlinear.planning.problem import power_of_two
-from fusedlinear.private import has_onednn_linear, onednn_linear
-from fusedlinear.spec import Spec
+from fusedlinear.runtime import torch_ops
+from fusedlinear.runtime.private import has_onednn_linear, onednn_linear
 
 BLOCK_BYTES = 2**20  # a thread's share of one block's hidden state: about a core's L2 cache
 LEAST_BLOCK_ROWS = 1024  # fewer would not repay a pass over the weights
@@ -27,7 +27,7 @@ MOST_ERROR_RATIO = 1.25
 LEAST_OUTPUTS_FOR_RUNS = 128  # a narrower product does not repay copying each run's inputs
 
 
-def block_rows(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> int | None:
+def block_rows(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> int | None:
     """The rows in a block, or None if calls like this one are best left whole."""
     shapes = [weight.shape for weight, _ in spec.pairs(params)]
     widest = max(outputs for outputs, _ in shapes)
@@ -102,7 +102,7 @@ def _for_whole_blocks(layer: Layer) -> Callable[[Tensor], Tensor]:
     return layer.by_torch if runs is None else layer.in_runs(runs)
 
 
-def infer_in_blocks(spec: Spec, rows: int, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+def infer_in_blocks(spec: Chain, rows: int, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     params = [param.contiguous() for param in params]
     layers = [
         _for_whole_blocks(Layer(*pair, spec.activations[at], hidden=at + 1 < spec.depth))

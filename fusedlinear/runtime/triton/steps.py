@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlinear.activations import TABLE, Activation
-from fusedlinear.backends import torch_ops
-from fusedlinear.backends.routes import Route
-from fusedlinear.backends.triton import self_check
-from fusedlinear.backends.triton.arguments import torch_dtype
-from fusedlinear.backends.triton.chain import ChainBackwardRunner, chain_runner
-from fusedlinear.backends.triton.check_inputs import Inputs, Random, coarse_dtype, laid_out
-from fusedlinear.backends.triton.derivative import DerivativeRunner
-from fusedlinear.backends.triton.driver import VERSION, KernelError, on_device
-from fusedlinear.backends.triton.layer import LayerRunner
+from fusedlinear.network.activations import TABLE, Activation
 from fusedlinear.planning.plans import BackwardPlan, ChainStep, LayerStep, describe
 from fusedlinear.planning.problem import Device, Layout, Problem
-from fusedlinear.settings import warn_once
+from fusedlinear.runtime import torch_ops
+from fusedlinear.runtime.routes import Route
+from fusedlinear.runtime.settings import warn_once
+from fusedlinear.runtime.triton import self_check
+from fusedlinear.runtime.triton.arguments import torch_dtype
+from fusedlinear.runtime.triton.chain import ChainBackwardRunner, chain_runner
+from fusedlinear.runtime.triton.check_inputs import Inputs, Random, coarse_dtype, laid_out
+from fusedlinear.runtime.triton.derivative import DerivativeRunner
+from fusedlinear.runtime.triton.driver import VERSION, KernelError, on_device
+from fusedlinear.runtime.triton.layer import LayerRunner
 
 # What each check found: None, or how the variant was wrong.
 verdicts: dict[Hashable, str | None] = {}

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlinear.activations import TABLE, Activation
-from fusedlinear.private import addmm_activation
-from fusedlinear.spec import Spec
+from fusedlinear.network.activations import TABLE, Activation
+from fusedlinear.network.chain import Chain
+from fusedlinear.runtime.private import addmm_activation
 
 
-def forward(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+def forward(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     if spec.gated:
         gate, up = spec.pairs(params)
         return spec.activations[0].apply(F.linear(x, *gate)) * F.linear(x, *up)
@@ -26,7 +26,7 @@ def forward(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     return x
 
 
-def infer(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+def infer(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     """`forward` for when no gradient is needed: activations overwrite their sums."""
     pairs = spec.pairs(params)
     if spec.gated:
@@ -36,13 +36,13 @@ def infer(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     return x
 
 
-def infer_in_gemm(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+def infer_in_gemm(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     """One layer with a bias, whose ReLU or tanh-GELU cuBLASLt applies. CUDA only."""
     y = addmm_activation(params[1], matrix(x), params[0], spec.activations[0].name == "gelu_tanh")
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
-def forward_keeping_sums(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> list[Tensor]:
+def forward_keeping_sums(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> list[Tensor]:
     """(output, *sums) of one layer."""
     sums = [F.linear(x, weight, bias) for weight, bias in spec.pairs(params)]
     y = cast(spec.activations[0].apply(sums[0]), sums[0].dtype)  # autocast may have widened it
@@ -89,7 +89,7 @@ def layer_derivative(
 
 
 def chain_gradients(
-    spec: Spec, wanted: Sequence[bool], grad: Tensor, x: Tensor, params: Sequence[Tensor]
+    spec: Chain, wanted: Sequence[bool], grad: Tensor, x: Tensor, params: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """The gradients of x and the parameters, recomputing the chain in `grad`'s dtype. Differentiable."""
     pairs = spec.pairs([param.to(grad.dtype) for param in params])

@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fusedlinear.activations import IDENTITY, Activation
+from fusedlinear.network.activations import IDENTITY, Activation
 from fusedlinear.planning.problem import Layout, Problem
 from fusedlinear_kernels import activations, epilogue
 

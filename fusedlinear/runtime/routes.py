@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedlinear.checks import compute_dtype
-from fusedlinear.private import any_autocast, cuda_matmul_precision, metadata_guard
+from fusedlinear.runtime.checks import compute_dtype
+from fusedlinear.runtime.private import any_autocast, cuda_matmul_precision, metadata_guard
 
 MOST_ROUTES = 8192  # strides may follow the batch size, so the cache needs a bound
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlinear.activations import Activation
+from fusedlinear.network.activations import Activation
 
 
 def scriptable(activation: Activation) -> tuple[str, float, float]:

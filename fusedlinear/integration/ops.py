@@ -8,30 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlinear import autograd
-from fusedlinear.activations import IDENTITY, TABLE, Activation
-from fusedlinear.backends import backward, torch_ops
-from fusedlinear.backends.forward import choose_forward
-from fusedlinear.backends.problems import dtype_name
-from fusedlinear.backends.routes import lookup
+from fusedlinear.integration import autograd
+from fusedlinear.network.activations import IDENTITY, TABLE, Activation
+from fusedlinear.network.chain import Chain
 from fusedlinear.planning import planner
 from fusedlinear.planning.problem import H100, Layer, Layout, Problem
-from fusedlinear.private import below_autograd, copies, show_flop_counters
-from fusedlinear.settings import state
-from fusedlinear.spec import Spec
+from fusedlinear.runtime import backward, torch_ops
+from fusedlinear.runtime.forward import choose_forward
+from fusedlinear.runtime.private import below_autograd, copies, show_flop_counters
+from fusedlinear.runtime.problems import dtype_name
+from fusedlinear.runtime.routes import lookup
+from fusedlinear.runtime.settings import state
 
 _CALL = "Tensor x, Tensor[] params, str[] activations, float[] scalars, bool[] biased, bool gated"
 
 
-def _fields(spec: Spec) -> tuple[list[str], list[float], list[bool], bool]:
+def _fields(spec: Chain) -> tuple[list[str], list[float], list[bool], bool]:
     scalars = [scalar for activation in spec.activations for scalar in activation.scalars]
     return [activation.name for activation in spec.activations], scalars, list(spec.biased), spec.gated
 
 
-def _spec(names: Sequence[str], scalars: Sequence[float], biased: Sequence[bool], gated: bool) -> Spec:
+def _spec(names: Sequence[str], scalars: Sequence[float], biased: Sequence[bool], gated: bool) -> Chain:
     values = iter(scalars)
     activations = tuple(Activation(name, tuple(next(values) for _ in TABLE[name].scalars)) for name in names)
-    return Spec(activations, tuple(biased), gated)
+    return Chain(activations, tuple(biased), gated)
 
 
 # Not a `custom_op`, whose autograd kernel is always one node that saves what the operator was given.
@@ -110,7 +110,7 @@ class _Fused(autograd.Fused):
         return None, *[next(found) if flag else None for flag in ctx.wanted]
 
 
-def _node(spec: Spec, x: Tensor, params: list[Tensor], keep_sums: bool) -> Sequence[Tensor]:
+def _node(spec: Chain, x: Tensor, params: list[Tensor], keep_sums: bool) -> Sequence[Tensor]:
     snapshot = autograd.Snapshot.apply(_snapshot, *params) if spec.depth > 1 else ()
     fields = (*_fields(spec), keep_sums or autograd.keeps_sums(spec))
 
@@ -122,7 +122,7 @@ def _node(spec: Spec, x: Tensor, params: list[Tensor], keep_sums: bool) -> Seque
     return _Fused.apply(autograd.Node(state.backend, spec, run, snapshot), x, *params)
 
 
-def _training_cut(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> list[tuple[int, int]]:
+def _training_cut(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> list[tuple[int, int]]:
     """As for an H100. On a GPU that cannot hold such a chain, its backward operator runs torch ops."""
     layout = Layout(dtype_name(x.dtype), ())
     layers = [
@@ -150,6 +150,6 @@ def _(x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
     return [y, *sums] if keep_sums else [y]
 
 
-def forward(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+def forward(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     """All tensors have one dtype."""
     return torch.ops.fusedlinear.forward(x, list(params), *_fields(spec), False)[0]

@@ -8,17 +8,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fusedlinear import winners
-from fusedlinear.backends import cpu, torch_ops
-from fusedlinear.backends.problems import problem_of, rows_layout
-from fusedlinear.backends.routes import Route, joined, torch_route
-from fusedlinear.backends.support import kernel_device
-from fusedlinear.checks import compute_dtype
+from fusedlinear.network.chain import Chain
 from fusedlinear.planning import planner
 from fusedlinear.planning.costs import torch_fuses
 from fusedlinear.planning.plans import Plan, TorchStep, sections
 from fusedlinear.planning.problem import Device, Problem
-from fusedlinear.spec import Spec
+from fusedlinear.runtime import cpu, torch_ops
+from fusedlinear.runtime.checks import compute_dtype
+from fusedlinear.runtime.problems import problem_of, rows_layout
+from fusedlinear.runtime.routes import Route, joined, torch_route
+from fusedlinear.runtime.support import kernel_device
+from fusedlinear.tuning import winners
 
 
 def _alone(function: Callable[..., Tensor], *first: object) -> Callable[..., Sequence[Tensor]]:
@@ -35,7 +35,7 @@ def _torch_step(problem: Problem, device: torch.device) -> Route:
 
 def plan_route(problem: Problem, plan: Plan, facts: Device, device: torch.device, strict: bool) -> Route:
     """Runs `plan`. If `strict`, a kernel that fails is an error; otherwise torch ops take its place."""
-    from fusedlinear.backends.triton.steps import forward_route
+    from fusedlinear.runtime.triton.steps import forward_route
 
     steps = []
     for section, step, where in sections(problem, plan):
@@ -77,7 +77,7 @@ def taking_any_rows(route: Route, x: Tensor) -> Route:
     return route._replace(run=lambda x, params: route.run(x.contiguous(), params))
 
 
-def choose_forward(backend: str, spec: Spec, keep_sums: bool, x: Tensor, params: Sequence[Tensor]) -> Route:
+def choose_forward(backend: str, spec: Chain, keep_sums: bool, x: Tensor, params: Sequence[Tensor]) -> Route:
     facts = kernel_device(backend, x, params)
     if isinstance(facts, Device):
         problem = problem_of(spec, x, params, keep_sums)

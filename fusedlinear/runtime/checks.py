@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedlinear.spec import Spec
+from fusedlinear.network.chain import Chain
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -19,7 +19,7 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype
 
 
-def _names(spec: Spec, index: int) -> tuple[str, str]:
+def _names(spec: Chain, index: int) -> tuple[str, str]:
     if spec.gated:
         return (("gate_weight", "gate_bias"), ("up_weight", "up_bias"))[index]
     return ("weight", "bias") if spec.depth == 1 else (f"weights[{index}]", f"biases[{index}]")
@@ -38,7 +38,7 @@ def _check_like_x(name: str, tensor: Tensor, x: Tensor) -> None:
         raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, the dtype of x")
 
 
-def is_valid(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> bool:
+def is_valid(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> bool:
     """Whether our functions take these arguments. torch takes more: integers, a broadcast bias."""
     try:
         check_call(spec, x, params)
@@ -47,7 +47,7 @@ def is_valid(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> bool:
     return True
 
 
-def check_call(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> None:
+def check_call(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> None:
     _check_is_tensor("x", x)
     if x.dim() == 0:
         raise ValueError("x has shape (); expected (*, in_features)")

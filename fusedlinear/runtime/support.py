@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedlinear.backends.problems import dtype_name
 from fusedlinear.planning.problem import BYTES, Device
-from fusedlinear.settings import check_backend, warn_once
+from fusedlinear.runtime.problems import dtype_name
+from fusedlinear.runtime.settings import check_backend, warn_once
 
 OLDEST_CAPABILITY = 80  # before it Triton uses no tensor cores, and spills
 # Capabilities, without their last digit, that the plans are made for. Triton 3.6 cannot assemble sm_110.
@@ -32,7 +32,7 @@ def _facts(device: torch.device) -> Device | tuple[str, bool]:
     if torch.version.hip:
         return "the kernels need an NVIDIA GPU", False
     try:
-        from fusedlinear.backends.triton.driver import device_facts
+        from fusedlinear.runtime.triton.driver import device_facts
 
         facts = device_facts(device)
     except ImportError as error:

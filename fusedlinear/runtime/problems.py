@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedlinear.checks import compute_dtype
+from fusedlinear.network.chain import Chain
 from fusedlinear.planning.problem import ALIGNMENT, Layer, Layout, Problem, power_of_two
-from fusedlinear.spec import Spec
+from fusedlinear.runtime.checks import compute_dtype
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -36,7 +36,7 @@ def dense_layout(tensor: Tensor) -> Layout:
     return Layout(dtype_name(tensor.dtype), (tensor.shape[-1], 1))
 
 
-def problem_of(spec: Spec, x: Tensor, params: Sequence[Tensor], keep_sums: bool = False) -> Problem:
+def problem_of(spec: Chain, x: Tensor, params: Sequence[Tensor], keep_sums: bool = False) -> Problem:
     """If `rows_layout(x)` is None, the problem is that of a contiguous copy of x."""
     layers = tuple(
         Layer(

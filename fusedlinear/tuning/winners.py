@@ -17,7 +17,7 @@ from fusedlinear.planning import planner
 from fusedlinear.planning.costs import loads_wide
 from fusedlinear.planning.plans import Plan
 from fusedlinear.planning.problem import Device, Layout, Problem
-from fusedlinear.settings import warn_once
+from fusedlinear.runtime.settings import warn_once
 
 FORMAT = 1
 SCHEMA = "CREATE TABLE winners (gpu, triton, problem, plan, PRIMARY KEY (gpu, triton, problem))"
@@ -34,7 +34,7 @@ def path() -> Path:
 
 
 def _key(problem: Problem, device: Device) -> tuple[str, str, str]:
-    from fusedlinear.backends.triton.driver import VERSION
+    from fusedlinear.runtime.triton.driver import VERSION
 
     def kind(layout: Layout, width: int) -> list[object]:
         """What matters to speed. Exact strides may follow the batch size."""

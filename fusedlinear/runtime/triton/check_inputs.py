@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlinear.backends.triton.arguments import torch_dtype
 from fusedlinear.planning.problem import Layer, Layout, Problem
+from fusedlinear.runtime.triton.arguments import torch_dtype
 
 FEWEST_CANDIDATES = 256  # rows, for steady means and variances
 LONGEST_SPIKE_PERIOD = 128  # rows

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fusedlinear import ops
-from fusedlinear.activations import IDENTITY, Activation
-from fusedlinear.autograd import needs_gradients
-from fusedlinear.backends import torch_ops
-from fusedlinear.backends.forward import choose_forward
-from fusedlinear.backends.problems import dtype_name
-from fusedlinear.backends.routes import Route, lookup
-from fusedlinear.backends.support import refuse
-from fusedlinear.checks import check_call, compute_dtype
+from fusedlinear.integration import ops
+from fusedlinear.integration.autograd import needs_gradients
+from fusedlinear.integration.training import choose_training
+from fusedlinear.network.activations import IDENTITY, Activation
+from fusedlinear.network.chain import Chain, network_of
+from fusedlinear.network.graph import Network
+from fusedlinear.network.twin import twin
 from fusedlinear.planning.problem import BYTES
-from fusedlinear.private import (
+from fusedlinear.runtime import torch_ops
+from fusedlinear.runtime.checks import check_call, compute_dtype
+from fusedlinear.runtime.forward import choose_forward
+from fusedlinear.runtime.private import (
     TRACING_TYPES,
     constant_when_traced,
     function_modes_on,
@@ -31,9 +32,10 @@ from fusedlinear.private import (
     transformed,
     without_function_modes,
 )
-from fusedlinear.settings import state
-from fusedlinear.spec import Spec
-from fusedlinear.training import choose_training
+from fusedlinear.runtime.problems import dtype_name
+from fusedlinear.runtime.routes import Route, lookup
+from fusedlinear.runtime.settings import state
+from fusedlinear.runtime.support import refuse
 
 PLAIN = frozenset((Tensor, nn.Parameter))
 FEW_ELEMENTS = 1024  # of an input on the CPU; up to here, choosing a route takes longer than any can save
@@ -42,11 +44,19 @@ FEW_ELEMENTS = 1024  # of an input on the CPU; up to here, choosing a route take
 class Call(NamedTuple):
     """One recorded call and how it was served."""
 
-    spec: Spec
+    spec: Chain
     x: Tensor
     params: Sequence[Tensor]
     route: str  # "triton", "torch" or "triton+torch"
     plan: str  # the kernels and tiles with any extra launches and scratch memory, or why torch ops ran
+
+    @property
+    def network(self) -> Network:
+        return network_of(self.spec)
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        return self.x, *self.params
 
 
 @contextmanager
@@ -60,7 +70,7 @@ def record() -> Iterator[list[Call]]:
         state.calls = previous
 
 
-def peel(spec: Spec, x: Tensor, training: bool) -> tuple[Spec, Callable[[Tensor], Tensor] | None]:
+def peel(spec: Chain, x: Tensor, training: bool) -> tuple[Chain, Callable[[Tensor], Tensor] | None]:
     """The spec that the backends serve, and what torch must then do to its result, if anything.
 
     The kernels do not differentiate softmax, and CUDA's autocast gives some activations float32 results.
@@ -70,12 +80,12 @@ def peel(spec: Spec, x: Tensor, training: bool) -> tuple[Spec, Callable[[Tensor]
     if (last.kind.autocasts_to_float32 and autocast) or (training and not last.kind.elementwise):
         if spec.gated:
             return spec, Tensor.float
-        return Spec((*spec.activations[:-1], IDENTITY), spec.biased), last.apply
+        return Chain((*spec.activations[:-1], IDENTITY), spec.biased), last.apply
     return spec, None
 
 
 def _choose(
-    backend: str, spec: Spec, training: bool, may_keep_x: bool, x: Tensor, params: Sequence[Tensor]
+    backend: str, spec: Chain, training: bool, may_keep_x: bool, x: Tensor, params: Sequence[Tensor]
 ) -> Route:
     check_call(spec, x, params)
     spec, finish = peel(spec, x, training)
@@ -88,7 +98,7 @@ def _choose(
     return route._replace(run=lambda x, params: (finish(route.run(x, params)[0]),))
 
 
-def run(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+def run(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     """Serve a call. Each step of the warm path costs about a hundredth of a small call."""
     if is_traced() or intercepted() or type(x) not in PLAIN or not PLAIN.issuperset(map(type, params)):
         return _run_unusual(spec, x, params)
@@ -112,7 +122,7 @@ def run(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     return y
 
 
-def run_for_fuse(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+def run_for_fuse(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     """`run` in the place of torch's own layers, where anything that they take is a good argument."""
     if x.is_cpu and x.numel() <= FEW_ELEMENTS and state.backend == "auto" and state.calls is None:
         return torch_ops.forward(spec, x, params)
@@ -122,7 +132,7 @@ def run_for_fuse(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
 def run_in_graph(fields: tuple[Any, ...], x: Tensor, *params: Tensor) -> Tensor:
     """A call that a model makes itself, as one node of a graph that `fuse` has captured."""
     activations, biased, gated = fields
-    spec = Spec(tuple([Activation(*each) for each in activations]), biased, gated)
+    spec = Chain(tuple([Activation(*each) for each in activations]), biased, gated)
     if isinstance(x, TRACING_TYPES):  # Dynamo wants to know the result's shape
         check_call(spec, x, params)
         return torch_ops.forward(spec, x, params)
@@ -137,7 +147,7 @@ def _exporter_needs_plain_torch() -> bool:
     return torch.compiler.is_exporting() and "torchao.quantization.pt2e" in sys.modules
 
 
-def _run_unusual(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+def _run_unusual(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     """Tracing, transforms, and tensors that are not plain."""
     if is_traced() and not is_compiling():
         activations = tuple([(each.name, each.scalars) for each in spec.activations])
@@ -166,3 +176,17 @@ def _run_unusual(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     if not is_compiling() and state.calls is not None:
         state.calls.append(Call(spec, x, params, "torch", reason))
     return torch_ops.forward(spec, x, params)
+
+
+def run_network(network: Network, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Serve any network. Whatever the kernels cannot take runs on its twin, with torch's own errors."""
+    if state.calls is not None and not isinstance(tensors[0], TRACING_TYPES):
+        state.calls.append(NetworkCall(network, tensors, "torch", "twin"))
+    return twin(network)(tensors)
+
+
+class NetworkCall(NamedTuple):
+    network: Network
+    tensors: Sequence[Tensor]
+    route: str
+    plan: str

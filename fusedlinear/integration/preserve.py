@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fusedlinear.private import set_version, version
+from fusedlinear.runtime.private import set_version, version
 
 # Classes, code and a process's services belong to the program, even if a model refers to them.
 _SHARED_TYPES = (type, ModuleType, FunctionType, MethodType)

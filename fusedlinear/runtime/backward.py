@@ -7,14 +7,14 @@ from functools import partial
 
 from torch import Tensor
 
-from fusedlinear.activations import Activation
-from fusedlinear.backends import torch_ops
-from fusedlinear.backends.problems import dense_layout, problem_of, rows_layout
-from fusedlinear.backends.routes import Route, lookup, torch_route
-from fusedlinear.backends.support import kernel_device
+from fusedlinear.network.activations import Activation
+from fusedlinear.network.chain import Chain
 from fusedlinear.planning import planner
 from fusedlinear.planning.problem import ALIGNMENT, Device, Layout
-from fusedlinear.spec import Spec
+from fusedlinear.runtime import torch_ops
+from fusedlinear.runtime.problems import dense_layout, problem_of, rows_layout
+from fusedlinear.runtime.routes import Route, lookup, torch_route
+from fusedlinear.runtime.support import kernel_device
 
 
 def _with_layout(tensor: Tensor) -> tuple[Tensor, Layout]:
@@ -29,7 +29,7 @@ def _choose_derivative(
     facts = kernel_device(backend, grad, ())
     if not isinstance(facts, Device):
         return torch_route(fallback, facts)
-    from fusedlinear.backends.triton.steps import derivative_route
+    from fusedlinear.runtime.triton.steps import derivative_route
 
     layout = _with_layout(grad)[1]
     return derivative_route(
@@ -49,7 +49,7 @@ def layer_derivative(
 
 
 def _choose_chain(
-    backend: str, spec: Spec, grad: Layout, wanted: tuple[bool, ...], x: Tensor, params: Sequence[Tensor]
+    backend: str, spec: Chain, grad: Layout, wanted: tuple[bool, ...], x: Tensor, params: Sequence[Tensor]
 ) -> Route:
     facts = kernel_device(backend, x, params)
     if isinstance(facts, Device):
@@ -57,14 +57,14 @@ def _choose_chain(
         problem = problem._replace(dtype=grad.dtype, tf32=problem.tf32 and grad.dtype == "float32")
         plan = planner.backward_plan(problem, facts)
         if plan is not None:
-            from fusedlinear.backends.triton.steps import chain_backward_route
+            from fusedlinear.runtime.triton.steps import chain_backward_route
 
             return chain_backward_route(problem, plan, grad, wanted, facts, x.device, backend == "triton")
     return torch_route(partial(torch_ops.chain_gradients, spec, wanted), "recomputed by torch ops")
 
 
 def chain_gradients(
-    backend: str, spec: Spec, wanted: tuple[bool, ...], grad: Tensor, x: Tensor, params: Sequence[Tensor]
+    backend: str, spec: Chain, wanted: tuple[bool, ...], grad: Tensor, x: Tensor, params: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """As `torch_ops.chain_gradients`, on chip."""
     (grad, layout), x = _with_layout(grad), _with_layout(x)[0]

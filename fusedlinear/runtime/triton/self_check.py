@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlinear.backends.triton.arguments import FIXED_WIDTH
 from fusedlinear.planning.problem import Layout, Problem, cdiv
+from fusedlinear.runtime.triton.arguments import FIXED_WIDTH
 
 # By the bits of the dtype, an error may be so many times torch's, plus a share of the result's size.
 # In 16 bits both errors come from the same roundings. In more, they depend on the order of the sums.

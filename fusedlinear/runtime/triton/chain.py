@@ -9,17 +9,17 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fusedlinear.backends.triton.arguments import (
+from fusedlinear.planning.plans import BackwardPlan, ChainStep
+from fusedlinear.planning.problem import BYTES, Device, Layout, Problem, cdiv
+from fusedlinear.runtime.private import copy_each
+from fusedlinear.runtime.triton.arguments import (
     device_activation,
     new_rows,
     pickers,
     strides_argument,
     torch_dtype,
 )
-from fusedlinear.backends.triton.driver import Kernel
-from fusedlinear.planning.plans import BackwardPlan, ChainStep
-from fusedlinear.planning.problem import BYTES, Device, Layout, Problem, cdiv
-from fusedlinear.private import copy_each
+from fusedlinear.runtime.triton.driver import Kernel
 from fusedlinear_kernels import chain, chain_backward
 from fusedlinear_kernels.constants import constant
 

@@ -10,8 +10,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fusedlinear.backends.torch_ops import cast
-from fusedlinear.backends.triton.arguments import (
+from fusedlinear.planning.plans import LayerStep, operand_dtype, piece_count
+from fusedlinear.planning.problem import Device, Problem, cdiv
+from fusedlinear.runtime.torch_ops import cast
+from fusedlinear.runtime.triton.arguments import (
     FIXED_WIDTH,
     accumulator_dtype,
     device_activation,
@@ -21,9 +23,7 @@ from fusedlinear.backends.triton.arguments import (
     torch_dtype,
     width_argument,
 )
-from fusedlinear.backends.triton.driver import Kernel
-from fusedlinear.planning.plans import LayerStep, operand_dtype, piece_count
-from fusedlinear.planning.problem import Device, Problem, cdiv
+from fusedlinear.runtime.triton.driver import Kernel
 from fusedlinear_kernels import layer, stage
 from fusedlinear_kernels.constants import constant
 

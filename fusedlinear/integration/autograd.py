@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedlinear.backends import backward, torch_ops
-from fusedlinear.backends.torch_ops import matrix
-from fusedlinear.private import has_memory, intercepted
-from fusedlinear.spec import Spec
+from fusedlinear.network.chain import Chain
+from fusedlinear.runtime import backward, torch_ops
+from fusedlinear.runtime.private import has_memory, intercepted
+from fusedlinear.runtime.torch_ops import matrix
 
 
-def keeps_sums(spec: Spec) -> bool:
+def keeps_sums(spec: Chain) -> bool:
     """Whether the forward pass must return its sums for the backward pass."""
     return spec.gated or (spec.depth == 1 and spec.activations[0].kind.saves == "sum")
 
@@ -26,7 +26,7 @@ class Node(NamedTuple):
     """What `Fused` takes beside x and the parameters."""
 
     backend: str
-    spec: Spec
+    spec: Chain
     run: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]  # gives (output, *kept sums)
     snapshot: Sequence[Tensor] = ()  # a chain's parameters, from `Snapshot`
 
@@ -80,14 +80,14 @@ def gradients(ctx: Any, grad: Tensor | None, grad_sums: Sequence[Tensor | None])
     return _products(spec, wanted, found, x, weights)
 
 
-def _needs(spec: Spec, wanted: Sequence[bool]) -> tuple[bool, ...]:
+def _needs(spec: Chain, wanted: Sequence[bool]) -> tuple[bool, ...]:
     """Which results of `layer_derivative` the `wanted` gradients rest on."""
     flags = spec.pairs(wanted[1:])
     return (*[wanted[0] or weight for weight, _ in flags], *[bool(bias) for _, bias in flags])
 
 
 def _products(
-    spec: Spec, wanted: Sequence[bool], found: Sequence[Tensor | None], x: Tensor, weights: Sequence[Tensor]
+    spec: Chain, wanted: Sequence[bool], found: Sequence[Tensor | None], x: Tensor, weights: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """One layer's gradients, from what `layer_derivative` found."""
     grad_x, result = None, []

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusedlinear.activations import Activation
-from fusedlinear.backends.triton.arguments import (
+from fusedlinear.network.activations import Activation
+from fusedlinear.planning.problem import BYTES, Device, Layout, cdiv, power_of_two
+from fusedlinear.runtime.triton.arguments import (
     FIXED_WIDTH,
     accumulator_dtype,
     device_activation,
     strides_argument,
     width_argument,
 )
-from fusedlinear.backends.triton.driver import Kernel
-from fusedlinear.planning.problem import BYTES, Device, Layout, cdiv, power_of_two
+from fusedlinear.runtime.triton.driver import Kernel
 from fusedlinear_kernels import derivative
 from fusedlinear_kernels.constants import constant
 

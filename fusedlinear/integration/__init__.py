@@ -1,0 +1,1 @@
+"""How fused calls meet the rest of torch: dispatch, autograd, the operators, and modules' state."""

@@ -1,0 +1,1 @@
+"""`tune`: time candidate plans, and keep the winners."""
