@@ -17,34 +17,41 @@ from fusedlinear.runtime.private import has_memory, intercepted
 from fusedlinear.runtime.torch_ops import matrix
 
 
-def keeps_sums(spec: Chain) -> bool:
+def keeps_sums(chain: Chain) -> bool:
     """Whether the forward pass must return its sums for the backward pass."""
-    return spec.gated or (spec.depth == 1 and spec.activations[0].kind.saves == "sum")
+    return chain.gated or (chain.depth == 1 and chain.activations[0].kind.saves == "sum")
+
+
+class HigherDerivatives:
+    """Tells a route that one of its backward passes has itself been recorded for differentiation."""
+
+    were_taken = False
 
 
 class Node(NamedTuple):
     """What `Fused` takes beside x and the parameters."""
 
     backend: str
-    spec: Chain
-    run: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]  # gives (output, *kept sums)
+    chain: Chain
+    run: Callable[[Sequence[Tensor]], Sequence[Tensor]]  # from (x, *parameters) to (output, *kept sums)
+    higher_derivatives: HigherDerivatives
     snapshot: Sequence[Tensor] = ()  # a chain's parameters, from `Snapshot`
 
 
-def needs_gradients(x: Tensor, params: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and (x.requires_grad or any(param.requires_grad for param in params))
+def needs_gradients(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _to_save(
     node: Node, inputs: Sequence[Tensor], outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     """What the `wanted` gradients of `inputs` (x, then the parameters) need, and no more."""
-    spec = node.spec
-    if spec.depth > 1:
+    chain = node.chain
+    if chain.depth > 1:
         return inputs[0], *node.snapshot
-    needs_x = any(weight for weight, _ in spec.pairs(wanted[1:]))
-    weights = [weight if wanted[0] else None for weight, _ in spec.pairs(inputs[1:])]
-    saved = outputs[1:] if keeps_sums(spec) else outputs[:1] if spec.activations[0].kind.saves else ()
+    needs_x = any(weight for weight, _ in chain.pairs(wanted[1:]))
+    weights = [weight if wanted[0] else None for weight, _ in chain.pairs(inputs[1:])]
+    saved = outputs[1:] if keeps_sums(chain) else outputs[:1] if chain.activations[0].kind.saves else ()
     return inputs[0] if needs_x else None, *weights, *saved
 
 
@@ -56,43 +63,45 @@ def _kernels_apply(grad: Tensor) -> bool:
 
 def gradients(ctx: Any, grad: Tensor | None, grad_sums: Sequence[Tensor | None]) -> list[Tensor | None]:
     """The gradients of x and the parameters. Kept sums have gradients of their own in higher derivatives."""
-    spec, wanted, tensors = ctx.spec, ctx.wanted, ctx.saved_tensors
+    chain, wanted, tensors = ctx.chain, ctx.wanted, ctx.saved_tensors
     given = [each for each in grad_sums if each is not None]
     if grad is None:
         if not given:
             return [None] * len(wanted)
         grad = torch.zeros_like(given[0])
-    if spec.depth > 1:
-        arguments = (spec, wanted, grad, tensors[0], tensors[1:])
+    if chain.depth > 1:
+        if torch.is_grad_enabled():
+            ctx.higher_derivatives.were_taken = True
+        arguments = (chain, wanted, grad, tensors[0], tensors[1:])
         return (
             backward.chain_gradients(ctx.backend, *arguments)
             if _kernels_apply(grad)
             else torch_ops.chain_gradients(*arguments)
         )
 
-    branches = len(spec.activations)
+    branches = len(chain.activations)
     x, weights, saved = tensors[0], tensors[1 : 1 + branches], tensors[1 + branches :]
-    derivative = (spec.activations[0], _needs(spec, wanted), grad, saved)
+    derivative = (chain.activations[0], _needs(chain, wanted), grad, saved)
     if saved and not given and _kernels_apply(grad):
         found = backward.layer_derivative(ctx.backend, *derivative)
     else:
         found = torch_ops.layer_derivative(*derivative, grad_sums)
-    return _products(spec, wanted, found, x, weights)
+    return _products(chain, wanted, found, x, weights)
 
 
-def _needs(spec: Chain, wanted: Sequence[bool]) -> tuple[bool, ...]:
+def _needs(chain: Chain, wanted: Sequence[bool]) -> tuple[bool, ...]:
     """Which results of `layer_derivative` the `wanted` gradients rest on."""
-    flags = spec.pairs(wanted[1:])
+    flags = chain.pairs(wanted[1:])
     return (*[wanted[0] or weight for weight, _ in flags], *[bool(bias) for _, bias in flags])
 
 
 def _products(
-    spec: Chain, wanted: Sequence[bool], found: Sequence[Tensor | None], x: Tensor, weights: Sequence[Tensor]
+    chain: Chain, wanted: Sequence[bool], found: Sequence[Tensor | None], x: Tensor, weights: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """One layer's gradients, from what `layer_derivative` found."""
     grad_x, result = None, []
     for (wants_weight, wants_bias), weight, dz, db in zip(
-        spec.pairs(wanted[1:]), weights, found, found[len(weights) :], strict=False
+        chain.pairs(wanted[1:]), weights, found, found[len(weights) :], strict=False
     ):
         if dz is not None and wanted[0]:
             grad_x = dz @ weight if grad_x is None else grad_x + dz @ weight
@@ -125,8 +134,9 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, node: Node, *inputs: Tensor) -> Any:
-        ctx.backend, ctx.spec, ctx.wanted = node.backend, node.spec, tuple(ctx.needs_input_grad[1:])
-        outputs = node.run(inputs[0], inputs[1:])
+        ctx.backend, ctx.chain, ctx.wanted = node.backend, node.chain, tuple(ctx.needs_input_grad[1:])
+        ctx.higher_derivatives = node.higher_derivatives
+        outputs = node.run(inputs)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*_to_save(node, inputs, outputs, ctx.wanted))
         return tuple(outputs)

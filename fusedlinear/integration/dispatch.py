@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,19 +17,22 @@ from fusedlinear.integration.autograd import needs_gradients
 from fusedlinear.integration.training import choose_training
 from fusedlinear.network.activations import IDENTITY, Activation
 from fusedlinear.network.chain import Chain, network_of
+from fusedlinear.network.ensembles import for_ensemble
 from fusedlinear.network.graph import Network
 from fusedlinear.network.twin import twin
 from fusedlinear.planning.problem import BYTES
 from fusedlinear.runtime import torch_ops
-from fusedlinear.runtime.checks import check_call, compute_dtype
+from fusedlinear.runtime.checks import autocast_dtype, check_call, compute_dtype
 from fusedlinear.runtime.forward import choose_forward
 from fusedlinear.runtime.private import (
     TRACING_TYPES,
+    below_vmap,
     constant_when_traced,
     function_modes_on,
     intercepted,
     is_traced,
     only_default_device,
+    only_vmap,
     transformed,
     without_function_modes,
 )
@@ -44,19 +48,10 @@ FEW_ELEMENTS = 1024  # of an input on the CPU; up to here, choosing a route take
 class Call(NamedTuple):
     """One recorded call and how it was served."""
 
-    spec: Chain
-    x: Tensor
-    params: Sequence[Tensor]
+    network: Network
+    tensors: Sequence[Tensor]
     route: str  # "triton", "torch" or "triton+torch"
     plan: str  # the kernels and tiles with any extra launches and scratch memory, or why torch ops ran
-
-    @property
-    def network(self) -> Network:
-        return network_of(self.spec)
-
-    @property
-    def tensors(self) -> Sequence[Tensor]:
-        return self.x, *self.params
 
 
 @contextmanager
@@ -70,73 +65,62 @@ def record() -> Iterator[list[Call]]:
         state.calls = previous
 
 
-def peel(spec: Chain, x: Tensor, training: bool) -> tuple[Chain, Callable[[Tensor], Tensor] | None]:
-    """The spec that the backends serve, and what torch must then do to its result, if anything.
-
-    The kernels do not differentiate softmax, and CUDA's autocast gives some activations float32 results.
-    """
-    last = spec.activations[spec.depth - 1]
-    autocast = x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
-    if (last.kind.autocasts_to_float32 and autocast) or (training and not last.kind.elementwise):
-        if spec.gated:
-            return spec, Tensor.float
-        return Chain((*spec.activations[:-1], IDENTITY), spec.biased), last.apply
-    return spec, None
+def _choose(backend: str, network: Network, training: bool, chain: Chain | None, tensors: Sequence[Tensor]) -> Route:
+    if chain is not None:
+        check_call(chain, tensors[0], tensors[1:])
+    return (choose_training if training else choose_forward)(backend, network, tensors)
 
 
-def _choose(
-    backend: str, spec: Chain, training: bool, may_keep_x: bool, x: Tensor, params: Sequence[Tensor]
-) -> Route:
-    check_call(spec, x, params)
-    spec, finish = peel(spec, x, training)
-    if training:
-        route = choose_training(backend, spec, may_keep_x, x, params)
-    else:
-        route = choose_forward(backend, spec, False, x, params)
-    if finish is None:
-        return route
-    return route._replace(run=lambda x, params: (finish(route.run(x, params)[0]),))
-
-
-def run(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-    """Serve a call. Each step of the warm path costs about a hundredth of a small call."""
-    if is_traced() or intercepted() or type(x) not in PLAIN or not PLAIN.issuperset(map(type, params)):
-        return _run_unusual(spec, x, params)
+def _serve(network: Network, tensors: Sequence[Tensor], chain: Chain | None) -> Sequence[Tensor]:
+    """The arguments of a `chain` are checked. Each step of the warm path costs a hundredth of a small call."""
+    if intercepted() or not PLAIN.issuperset(map(type, tensors)):
+        return _serve_unusual(network, tensors, chain)
     if function_modes_on():
         if not only_default_device():
-            return _run_unusual(spec, x, params)
+            return _serve_unusual(network, tensors, chain)
         with without_function_modes():  # that mode would slow each look at a tensor, and changes nothing here
-            return run(spec, x, params)
-    training = torch.is_grad_enabled() and needs_gradients(x, params)
+            return _serve(network, tensors, chain)
+    training = torch.is_grad_enabled() and needs_gradients(tensors)
     try:
-        route = lookup(
-            _choose, (state.backend, spec, training, training and params[0].requires_grad), x, params
-        )
+        route = lookup(_choose, (state.backend, network, training, chain), tensors, network.inputs or 1)
     except (RuntimeError, IndexError):  # a key needs strides, memory and a last dimension
-        if x.dim() and all(t.layout == torch.strided and not t.is_nested for t in (x, *params)):
+        if tensors[0].dim() and all(map(_is_dense, tensors)):
             raise
-        return _run_unusual(spec, x, params)
-    y = route.run(x, params)[0]
+        return _serve_unusual(network, tensors, chain)
+    outputs = route.run(tensors)
     if state.calls is not None:
-        state.calls.append(Call(spec, x, params, *route.describe()))
-    return y
+        state.calls.append(Call(network, tensors, *route.describe()))
+    return outputs
 
 
-def run_for_fuse(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-    """`run` in the place of torch's own layers, where anything that they take is a good argument."""
-    if x.is_cpu and x.numel() <= FEW_ELEMENTS and state.backend == "auto" and state.calls is None:
-        return torch_ops.forward(spec, x, params)
-    return run(spec, x, params)
+def run(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+    """Serve a call of `linear`, `mlp` or `gated_linear`."""
+    if is_traced():
+        return _trace_chain(chain, x, params)
+    return _serve(network_of(chain), (x, *params), chain)[0]
+
+
+def run_network(network: Network, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Serve any network. Whatever the kernels cannot take runs on its twin, with torch's own errors."""
+    x = tensors[0]
+    if type(x) is Tensor and x.is_cpu and not is_compiling() and x.numel() <= FEW_ELEMENTS:  # noqa: SIM102
+        if state.backend == "auto" and state.calls is None:
+            return twin(network)(tensors)
+    return _serve(network, tensors, None)
 
 
 def run_in_graph(fields: tuple[Any, ...], x: Tensor, *params: Tensor) -> Tensor:
     """A call that a model makes itself, as one node of a graph that `fuse` has captured."""
     activations, biased, gated = fields
-    spec = Chain(tuple([Activation(*each) for each in activations]), biased, gated)
+    chain = Chain(tuple([Activation(*each) for each in activations]), biased, gated)
     if isinstance(x, TRACING_TYPES):  # Dynamo wants to know the result's shape
-        check_call(spec, x, params)
-        return torch_ops.forward(spec, x, params)
-    return run(spec, x, params)
+        check_call(chain, x, params)
+        return torch_ops.forward(chain, x, params)
+    return run(chain, x, params)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 @constant_when_traced
@@ -147,46 +131,76 @@ def _exporter_needs_plain_torch() -> bool:
     return torch.compiler.is_exporting() and "torchao.quantization.pt2e" in sys.modules
 
 
-def _run_unusual(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-    """Tracing, transforms, and tensors that are not plain."""
-    if is_traced() and not is_compiling():
-        activations = tuple([(each.name, each.scalars) for each in spec.activations])
-        return run_in_graph((activations, spec.biased, spec.gated), x, *params)
-    tensors, backend = (x, *params), state.backend
-    # For these tracers a size is not a number.
-    if not torch.jit.is_tracing() and not any(isinstance(tensor, torch.fx.Proxy) for tensor in tensors):
-        check_call(spec, x, params)
-    ordinary = all(type(tensor) in (Tensor, nn.Parameter, *TRACING_TYPES) for tensor in tensors)
+def _why_no_operator(tensors: Sequence[Tensor]) -> str | None:
+    """Why an unusual call has to run on torch ops; or None if it is being traced, and may become our operator."""
+    x, backend = tensors[0], state.backend
     if transformed():
-        reason = "torch.func or forward-mode AD is active"
-    elif not ordinary or any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
-        reason = "a tensor is sparse, nested or of a subclass"
-    elif not is_compiling() and not any(isinstance(tensor, TRACING_TYPES) for tensor in tensors):
-        reason = "a mode or a tracer needs to see each operation"
-    elif _exporter_needs_plain_torch():
-        reason = "an exporter needs plain torch"
-    elif dtype_name(x.dtype) in BYTES and (backend == "triton" or (backend == "auto" and x.is_cuda)):
-        spec, finish = peel(spec, x, training=False)  # the operator sees to what training needs
-        dtype = compute_dtype(x)
-        y = ops.forward(spec, x.to(dtype), [param.to(dtype) for param in params])
-        return y if finish is None else finish(y)
-    else:
-        reason = f"traced with {x.dtype} on {x.device.type}"
-    refuse(backend, reason)
+        return "torch.func or forward-mode AD is active"
+    if not all(type(each) in (Tensor, nn.Parameter, *TRACING_TYPES) and _is_dense(each) for each in tensors):
+        return "a tensor is sparse, nested or of a subclass"
+    if not is_compiling() and not any(isinstance(tensor, TRACING_TYPES) for tensor in tensors):
+        return "a mode or a tracer needs to see each operation"
+    if _exporter_needs_plain_torch():
+        return "an exporter needs plain torch"
+    if x.dim() and dtype_name(x.dtype) in BYTES and (backend == "triton" or (backend == "auto" and x.is_cuda)):
+        return None
+    return f"traced with {x.dtype} on {x.device.type}"
+
+
+def _chain_operator(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+    dtype, last = compute_dtype(x), chain.activations[chain.depth - 1]
+    # CUDA's autocast gives some activations float32 results.
+    widens = last.kind.autocasts_to_float32 and x.is_cuda and dtype == autocast_dtype(x.device)
+    if widens and not chain.gated:
+        chain = Chain((*chain.activations[:-1], IDENTITY), chain.biased)
+    y = ops.forward(chain, x.to(dtype), [param.to(dtype) for param in params])
+    if not widens:
+        return y
+    return y.float() if chain.gated else last.apply(y)
+
+
+def _trace_chain(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+    """`run` as Dynamo sees it."""
+    if not is_compiling():  # for `fuse`
+        activations = tuple([(each.name, each.scalars) for each in chain.activations])
+        return run_in_graph((activations, chain.biased, chain.gated), x, *params)
+    check_call(chain, x, params)
+    reason = _why_no_operator((x, *params))
+    if reason is None:
+        return _chain_operator(chain, x, params)
+    refuse(state.backend, reason)
+    return torch_ops.forward(chain, x, params)
+
+
+def _serve_ensemble(network: Network, tensors: list[Tensor], mapped: list[bool]) -> list[tuple[Tensor, bool]] | None:
+    """Below a `vmap`, the mapped axis is one more axis of rows."""
+    stacked = for_ensemble(network, tuple(mapped))
+    read = {at for stage in network.stages for at in stage.reads if at < network.tensors}
+    rank = max(tensors[at].dim() - mapped[at] for at in read)
+    if stacked is None or needs_gradients(tensors) or (rank < 2 and any(mapped[network.inputs :])):
+        return None
+    aligned = [
+        each[(slice(None), *[None] * (rank + 1 - each.dim()))] if flag else each
+        for each, flag in zip(tensors, mapped, strict=True)
+    ]
+    return [(y, y.dim() > rank) for y in _serve(stacked, aligned, None)]
+
+
+def _serve_unusual(network: Network, tensors: Sequence[Tensor], chain: Chain | None) -> Sequence[Tensor]:
+    """Tracing, transforms, and tensors that are not plain."""
+    # For these tracers a size is not a number.
+    if chain and not torch.jit.is_tracing() and not any(isinstance(each, torch.fx.Proxy) for each in tensors):
+        check_call(chain, tensors[0], tensors[1:])
+    if only_vmap() and PLAIN.issuperset(map(type, tensors)) and (tensors[0].is_cuda or state.backend == "triton"):
+        outputs = below_vmap(partial(_serve_ensemble, network), tensors)
+        if outputs is not None:
+            return outputs
+    reason = _why_no_operator(tensors)
+    if reason is None and chain:
+        return (_chain_operator(chain, tensors[0], tensors[1:]),)
+    if reason is None:
+        return torch.ops.fusedlinear.network(list(tensors), network.json, autocast_dtype(tensors[0].device))
+    refuse(state.backend, reason)
     if not is_compiling() and state.calls is not None:
-        state.calls.append(Call(spec, x, params, "torch", reason))
-    return torch_ops.forward(spec, x, params)
-
-
-def run_network(network: Network, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Serve any network. Whatever the kernels cannot take runs on its twin, with torch's own errors."""
-    if state.calls is not None and not isinstance(tensors[0], TRACING_TYPES):
-        state.calls.append(NetworkCall(network, tensors, "torch", "twin"))
+        state.calls.append(Call(network, tensors, "torch", reason))
     return twin(network)(tensors)
-
-
-class NetworkCall(NamedTuple):
-    network: Network
-    tensors: Sequence[Tensor]
-    route: str
-    plan: str

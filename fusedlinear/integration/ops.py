@@ -8,71 +8,69 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlinear.integration import autograd
-from fusedlinear.network.activations import IDENTITY, TABLE, Activation
-from fusedlinear.network.chain import Chain
-from fusedlinear.planning import planner
-from fusedlinear.planning.problem import H100, Layer, Layout, Problem
+from fusedlinear.integration import autograd, training
+from fusedlinear.network.activations import TABLE, Activation
+from fusedlinear.network.chain import Chain, network_of
+from fusedlinear.network.graph import Network
+from fusedlinear.network.twin import twin
+from fusedlinear.planning.problem import H100
 from fusedlinear.runtime import backward, torch_ops
+from fusedlinear.runtime.checks import compute_dtype
 from fusedlinear.runtime.forward import choose_forward
 from fusedlinear.runtime.private import below_autograd, copies, show_flop_counters
-from fusedlinear.runtime.problems import dtype_name
 from fusedlinear.runtime.routes import lookup
 from fusedlinear.runtime.settings import state
 
-_CALL = "Tensor x, Tensor[] params, str[] activations, float[] scalars, bool[] biased, bool gated"
+_CHAIN = "Tensor x, Tensor[] params, str[] activations, float[] scalars, bool[] biased, bool gated"
+_TAGS = [torch.Tag.pt2_compliant_tag]
 
 
-def _fields(spec: Chain) -> tuple[list[str], list[float], list[bool], bool]:
-    scalars = [scalar for activation in spec.activations for scalar in activation.scalars]
-    return [activation.name for activation in spec.activations], scalars, list(spec.biased), spec.gated
+def _fields(chain: Chain) -> tuple[list[str], list[float], list[bool], bool]:
+    scalars = [scalar for activation in chain.activations for scalar in activation.scalars]
+    return [activation.name for activation in chain.activations], scalars, list(chain.biased), chain.gated
 
 
-def _spec(names: Sequence[str], scalars: Sequence[float], biased: Sequence[bool], gated: bool) -> Chain:
+def _chain(names: Sequence[str], scalars: Sequence[float], biased: Sequence[bool], gated: bool) -> Chain:
     values = iter(scalars)
     activations = tuple(Activation(name, tuple(next(values) for _ in TABLE[name].scalars)) for name in names)
     return Chain(activations, tuple(biased), gated)
 
 
+def _autocast(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> torch.autocast:
+    """The autocast that a call was traced under. A compiled graph runs with none."""
+    return torch.autocast(tensors[0].device.type, dtype, enabled=dtype is not None)
+
+
 # Not a `custom_op`, whose autograd kernel is always one node that saves what the operator was given.
-torch.library.define(
-    "fusedlinear::forward", f"({_CALL}, bool keep_sums) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag]
-)
+torch.library.define("fusedlinear::network", "(Tensor[] tensors, str network, ScalarType? autocast) -> Tensor[]", tags=_TAGS)
 
 
-def _forward(x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
-    with torch.autocast(x.device.type, enabled=False):  # the caller has cast
-        route = lookup(choose_forward, (state.backend, _spec(*fields[:-1]), fields[-1]), x, params)
-        outputs = [output.contiguous() for output in route.run(x, params)]
-    return outputs
+def _network(tensors: list[Tensor], text: str, autocast: torch.dtype | None) -> list[Tensor]:
+    network = Network.from_json(text)
+    with _autocast(tensors, autocast):
+        outputs = lookup(choose_forward, (state.backend, network), tensors, network.inputs).run(tensors)
+    # An operator's results are dense, and share no memory with its arguments or with each other.
+    return [
+        y.clone(memory_format=torch.contiguous_format) if network.stages[at - network.tensors].op.is_view else y.contiguous()
+        for at, y in zip(network.outputs, outputs, strict=True)
+    ]
 
 
-torch.library.register_kernel("fusedlinear::forward", None, _forward)
+def _plain_network(tensors: list[Tensor], text: str, autocast: torch.dtype | None) -> list[Tensor]:
+    with _autocast(tensors, autocast):
+        return [y.clone(memory_format=torch.contiguous_format) for y in twin(Network.from_json(text))(tensors)]
 
 
-def _plain_forward(x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
-    spec, keep_sums = _spec(*fields[:-1]), fields[-1]
-    return (
-        torch_ops.forward_keeping_sums(spec, x, params) if keep_sums else [torch_ops.forward(spec, x, params)]
-    )
-
-
-show_flop_counters("fusedlinear::forward", _plain_forward)
-
-
-@torch.library.register_fake("fusedlinear::forward")
-def _(x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
-    pairs = _spec(*fields[:-1]).pairs(params)
-    return [x.new_empty(*x.shape[:-1], pairs[-1][0].shape[0]) for _ in range(1 + fields[-1] * len(pairs))]
+torch.library.register_kernel("fusedlinear::network", None, _network)
+torch.library.register_fake("fusedlinear::network", _plain_network)
+show_flop_counters("fusedlinear::network", _plain_network)
 
 
 @torch.library.custom_op(
-    "fusedlinear::chain_backward",
-    mutates_args=(),
-    schema=f"(Tensor grad, {_CALL}, bool[] wanted) -> Tensor[]",
+    "fusedlinear::chain_backward", mutates_args=(), schema=f"(Tensor grad, {_CHAIN}, bool[] wanted) -> Tensor[]"
 )
 def _chain_backward(grad: Tensor, x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
-    found = backward.chain_gradients(state.backend, _spec(*fields[:-1]), tuple(fields[-1]), grad, x, params)
+    found = backward.chain_gradients(state.backend, _chain(*fields[:-1]), tuple(fields[-1]), grad, x, params)
     return [each.contiguous() for each in found if each is not None]
 
 
@@ -82,7 +80,7 @@ def _(grad: Tensor, x: Tensor, params: list[Tensor], *fields: Any) -> list[Tenso
 
 
 def _plain_chain_backward(grad: Tensor, x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
-    found = torch_ops.chain_gradients(_spec(*fields[:-1]), fields[-1], grad, x, params)
+    found = torch_ops.chain_gradients(_chain(*fields[:-1]), fields[-1], grad, x, params)
     return [each for each in found if each is not None]
 
 
@@ -103,53 +101,46 @@ class _Fused(autograd.Fused):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *grad_sums: Tensor | None) -> Any:
-        if ctx.spec.depth == 1 or grad is None or torch.is_grad_enabled():
+        if ctx.chain.depth == 1 or grad is None or torch.is_grad_enabled():
             return autograd.Fused.backward(ctx, grad, *grad_sums)
         x, *params = ctx.saved_tensors
-        found = iter(_chain_backward(grad, x, params, *_fields(ctx.spec), list(ctx.wanted)))
+        found = iter(_chain_backward(grad, x, params, *_fields(ctx.chain), list(ctx.wanted)))
         return None, *[next(found) if flag else None for flag in ctx.wanted]
 
 
-def _node(spec: Chain, x: Tensor, params: list[Tensor], keep_sums: bool) -> Sequence[Tensor]:
-    snapshot = autograd.Snapshot.apply(_snapshot, *params) if spec.depth > 1 else ()
-    fields = (*_fields(spec), keep_sums or autograd.keeps_sums(spec))
+def _node(chain: Chain, tensors: Sequence[Tensor]) -> Tensor:
+    x, *params = [tensor.to(compute_dtype(tensor)) for tensor in tensors]
+    snapshot = autograd.Snapshot.apply(_snapshot, *params) if chain.depth > 1 else ()
+    text = network_of(chain, autograd.keeps_sums(chain)).json
 
-    def run(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
+    def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         # Reading the snapshot here is what keeps it in the compiler's forward graph.
         with below_autograd():
-            return torch.ops.fusedlinear.forward.default(x, list(snapshot or params), *fields)
+            return torch.ops.fusedlinear.network.default([tensors[0], *(snapshot or tensors[1:])], text, None)
 
-    return _Fused.apply(autograd.Node(state.backend, spec, run, snapshot), x, *params)
-
-
-def _training_cut(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """As for an H100. On a GPU that cannot hold such a chain, its backward operator runs torch ops."""
-    layout = Layout(dtype_name(x.dtype), ())
-    layers = [
-        Layer(int(weight.shape[1]), int(weight.shape[0]), activation, layout, None)
-        for (weight, _), activation in zip(spec.pairs(params), spec.activations, strict=True)
-    ]
-    problem = Problem(0, layout.dtype, layout, tuple(layers), spec.gated)
-    return planner.training_cut(problem, H100, params[0].requires_grad)
+    return _Fused.apply(autograd.Node(state.backend, chain, run, autograd.HigherDerivatives(), snapshot), x, *params)[0]
 
 
-@torch.library.impl("fusedlinear::forward", "Autograd")
-def _(x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
+@torch.library.impl("fusedlinear::network", "Autograd")
+def _(tensors: list[Tensor], text: str, autocast: torch.dtype | None) -> list[Tensor]:
     """Cuts a call into autograd nodes when it runs, so that a graph traced for inference trains as well."""
-    if not autograd.needs_gradients(x, params):
+    if not autograd.needs_gradients(tensors):
         with below_autograd():
-            return torch.ops.fusedlinear.forward.default(x, params, *fields)
-    spec, keep_sums = _spec(*fields[:-1]), fields[-1]
-    last = spec.activations[-1]
-    if not last.kind.elementwise:  # the kernels do not differentiate softmax
-        spec = spec._replace(activations=(*spec.activations[:-1], IDENTITY))
-    for start, stop in _training_cut(spec, x, params):
-        section, where = spec.section(start, stop)
-        x, *sums = _node(section, x, params[where], keep_sums)
-    y = x if last.kind.elementwise else last.apply(x).to(x.dtype)  # autocast may have widened it
-    return [y, *sums] if keep_sums else [y]
+            return torch.ops.fusedlinear.network.default(tensors, text, autocast)
+    with _autocast(tensors, autocast):
+        # As for an H100. On a GPU that cannot hold such a chain, its backward operator runs torch ops.
+        return [y.contiguous() for y in training.in_nodes(Network.from_json(text), H100, _node)(tensors)]
 
 
-def forward(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+# A chain by its fields, which Dynamo can trace where it could not trace the making of a network.
+torch.library.define("fusedlinear::forward", f"({_CHAIN}, bool keep_sums) -> Tensor[]", tags=_TAGS)
+
+
+@torch.library.impl("fusedlinear::forward", "CompositeImplicitAutograd")
+def _(x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
+    return torch.ops.fusedlinear.network([x, *params], network_of(_chain(*fields[:-1]), fields[-1]).json, None)
+
+
+def forward(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     """All tensors have one dtype."""
-    return torch.ops.fusedlinear.forward(x, list(params), *_fields(spec), False)[0]
+    return torch.ops.fusedlinear.forward(x, list(params), *_fields(chain), False)[0]

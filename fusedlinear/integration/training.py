@@ -1,72 +1,141 @@
-"""The route of a call that needs gradients: a run of autograd nodes, each a chain or a single layer."""
+"""The route of a call that needs gradients. Chains and single layers are autograd nodes, and torch does the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fusedlinear.integration.autograd import Fused, Node, Snapshot, keeps_sums
-from fusedlinear.network.chain import Chain
+from fusedlinear.integration.autograd import Fused, HigherDerivatives, Node, Snapshot, keeps_sums, needs_gradients
+from fusedlinear.network.chain import Chain, chains_in, network_of
+from fusedlinear.network.graph import Network, Stage
+from fusedlinear.network.stages import Op
+from fusedlinear.network.twin import Function, twin, write_function
 from fusedlinear.planning import planner
+from fusedlinear.planning.backward import backward_plan, training_cut
 from fusedlinear.planning.plans import TorchStep
-from fusedlinear.planning.problem import Device, Problem
-from fusedlinear.runtime import torch_ops
-from fusedlinear.runtime.forward import chosen_plan, in_series, plan_route, taking_any_rows
-from fusedlinear.runtime.private import copies
-from fusedlinear.runtime.problems import problem_of
-from fusedlinear.runtime.routes import Route, torch_route
+from fusedlinear.planning.problem import Device
+from fusedlinear.runtime import forward, torch_ops
+from fusedlinear.runtime.checks import compute_dtype, is_valid
+from fusedlinear.runtime.private import copies, has_saved_tensor_hooks
+from fusedlinear.runtime.problems import Unfit, dtype_name, problem_of
+from fusedlinear.runtime.routes import Route, joined, lookup, torch_route
 from fusedlinear.runtime.support import kernel_device
-from fusedlinear.tuning import winners
+
+RunNode = Callable[[Chain, Sequence[Tensor]], Tensor]  # takes x and the parameters
 
 
-def _on_torch(spec: Chain, reason: str) -> Route:
-    return torch_route(lambda x, params: (torch_ops.forward(spec, x, params),), reason)
+@dataclass(frozen=True)
+class _Whole(Op):
+    """A chain as one stage."""
+
+    chain: Chain
 
 
-def _node(backend: str, problem: Problem, facts: Device, device: torch.device) -> Route:
-    spec, dtype = problem.spec, getattr(torch, problem.dtype)
-    is_chain, needs_cast = problem.depth > 1, problem.needs_cast
-    # Autocast's copies are made where autograd sees them. A chain's kernels cast its parameters as they
-    # load, but x is saved, and under autocast torch lets the caller go on to edit it in place.
-    if is_chain:
-        problem = problem._replace(x=problem.after_cast().x)
-    else:
-        problem = problem._replace(keep_sums=keeps_sums(spec))
-        if backend == "auto" and not planner.trains_faster(problem, facts):
-            return _on_torch(spec, str(TorchStep()))
-        problem = problem.after_cast()
-    forward = plan_route(problem, chosen_plan(backend, problem, facts), facts, device, backend == "triton")
-    layer, backward = Node(backend, spec, forward.run), planner.backward_plan(problem, facts)
+def _widths(chain: Chain, tensors: Sequence[Tensor]) -> list[int]:
+    weights = [weight for weight, _ in chain.pairs(tensors[1:])][: chain.depth]
+    return [int(weights[0].shape[1]), *(int(weight.shape[0]) for weight in weights)]
 
-    def run_chain(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        node = Node(backend, spec, forward.run, Snapshot.apply(copies, *params))
-        return Fused.apply(node, torch_ops.cast(x, dtype), *params)
 
-    def run_layer(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        if needs_cast:
-            x, *params = [torch_ops.cast(tensor, dtype) for tensor in (x, *params)]
-        return Fused.apply(layer, x, *params)
+def _run_chain(chain: Chain, facts: Device, run_node: RunNode, *tensors: Tensor) -> Tensor:
+    """Cuts a chain into nodes whose backward pass fits on chip."""
+    x, *params = tensors
+    dtype = compute_dtype(x)
+    # CUDA's autocast gives some activations float32 results, which the backward kernels do not take.
+    widens = x.is_cuda and torch.is_autocast_enabled("cuda") and any(each.kind.autocasts_to_float32 for each in chain.activations)
+    if widens or not is_valid(chain, x, params):
+        return torch_ops.forward(chain, x, params)
+    for start, stop in training_cut(_widths(chain, tensors), dtype_name(dtype), facts, params[0].requires_grad):
+        section, where = chain.section(start, stop)
+        x = run_node(section, (x, *params[where]))
+    return x
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_whole_chains(network: Network) -> Network:
+    chains = {found.values[-1]: found for found in chains_in(network)}
+    inner = {value for found in chains.values() for value in found.values[:-1]}
+    number, stages = {at: at for at in range(network.tensors)}, []
+    for value, stage in network.numbered():
+        if value in chains:
+            stage = Stage(_Whole(chains[value].chain), chains[value].tensors)
+        if value not in inner:
+            number[value] = network.tensors + len(stages)
+            stages.append(stage._replace(reads=tuple(number[at] for at in stage.reads)))
+    return Network.of(network.inputs, network.tensors, stages, [number[at] for at in network.outputs], network.axis)
+
+
+def in_nodes(network: Network, facts: Device, run_node: RunNode) -> Function:
+    """The network's twin, with `run_node` in the place of each chain that is one autograd node."""
+    network = _with_whole_chains(network)
+    forms = [
+        partial(_run_chain, op.chain, facts, run_node) if isinstance(op, _Whole) else op.torch_form(network.axis)
+        for op, _, _ in network.stages
+    ]
+    return write_function(network, forms)
+
+
+def _choose_node(backend: str, chain: Chain, facts: Device, tensors: Sequence[Tensor]) -> Route:
+    plain, dtype = network_of(chain), compute_dtype(tensors[0])
+    network = network_of(chain, keeps_sums(chain))
+
+    def cast(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        # Autocast's copies are made where autograd sees them. A chain's kernels cast its parameters as they
+        # load, but x is saved, and under autocast torch lets the caller go on to edit it in place.
+        count = 1 if chain.depth > 1 else len(tensors)
+        return *[torch_ops.cast(each, dtype) for each in tensors[:count]], *tensors[count:]
+
+    if backend == "auto":
+        try:
+            problem = problem_of(plain, forward.with_dense_inputs(plain, tensors))
+        except Unfit as error:
+            return torch_route(twin(plain), str(error))
+        if (tuned := forward.tuned_plan(problem, facts)) and planner.is_all_torch(tuned):
+            return torch_route(twin(plain), f"{TorchStep()}, which tune found fastest")
+        if chain.depth == 1 and not planner.trains_faster(problem, facts):
+            return torch_route(twin(plain), str(TorchStep()))
+    with torch.no_grad():
+        route = forward.choose_forward(backend, network, cast(tensors))
+    plan = backward_plan(_widths(chain, tensors), dtype_name(dtype), facts)
+    node = Node(backend, chain, route.run, HigherDerivatives())
+
+    def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        # A higher derivative would recompute the chain in torch ops, so a model that takes them starts with those.
+        # Activation checkpointing needs the recomputed forward pass to save what the first one did.
+        if node.higher_derivatives.were_taken and not has_saved_tensor_hooks():
+            return twin(plain)(tensors)
+        if chain.depth == 1:
+            return Fused.apply(node, *cast(tensors))
+        return Fused.apply(node._replace(snapshot=Snapshot.apply(copies, *tensors[1:])), *cast(tensors))
 
     def describe() -> tuple[str, str]:
-        name, plan = forward.describe()
-        return name, plan if backward is None else f"{plan}; {backward}"
+        if node.higher_derivatives.were_taken:
+            return "torch", "an earlier call was differentiated twice"
+        name, text = route.describe()
+        return name, text if plan is None else f"{text}; {plan}"
 
-    return Route(run_chain if is_chain else run_layer, describe)
+    return Route(run, describe)
 
 
-def choose_training(
-    backend: str, spec: Chain, may_keep_x: bool, x: Tensor, params: Sequence[Tensor]
-) -> Route:
-    facts = kernel_device(backend, x, params)
+def choose_training(backend: str, network: Network, tensors: Sequence[Tensor]) -> Route:
+    facts = kernel_device(backend, tensors)
     if not isinstance(facts, Device):
-        return _on_torch(spec, facts)
-    problem = problem_of(spec, x, params)
-    if backend == "auto" and winners.find(problem, facts) == planner.torch_plan(problem):
-        return _on_torch(spec, f"{TorchStep()}, which tune found fastest")
-    nodes = [
-        (_node(backend, problem.section(*part), facts, x.device), spec.section(*part)[1])
-        for part in planner.training_cut(problem, facts, may_keep_x)
-    ]
-    return taking_any_rows(in_series(nodes, problem), x)
+        return torch_route(twin(network), facts)
+    taken: dict[Chain, Route] = {}
+
+    def run_node(chain: Chain, tensors: Sequence[Tensor]) -> Tensor:
+        if needs_gradients(tensors):
+            route = lookup(_choose_node, (backend, chain, facts), tensors)
+        else:  # frozen layers at the start
+            route = lookup(forward.choose_forward, (backend, network_of(chain)), tensors)
+        taken[chain] = route
+        return route.run(tensors)[0]
+
+    others = [op for op, _, _ in _with_whole_chains(network).stages if not isinstance(op, _Whole)]
+    rest = [torch_route(twin(network), f"torch differentiates {', '.join(dict.fromkeys(map(str, others)))}")] if others else []
+    unfused = torch_route(twin(network), "autocast widens an activation")
+    return Route(in_nodes(network, facts, run_node), lambda: joined([*taken.values(), *rest] or [unfused]))

@@ -5,30 +5,61 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlinear.network.chain import Chain
+from fusedlinear.network.activations import TABLE
+from fusedlinear.network.chain import PRODUCT, Chain, network_of
+from fusedlinear.network.graph import Network
+from fusedlinear.network.stages import Elementwise, Linear, Op, Reduce
+from fusedlinear.network.twin import form_in, in_dtype
 
 ACCUMULATOR_ROUNDINGS = 4  # without them torch fails against itself with its sums reordered
+NUDGE = 1e-9
 LARGE_OUTPUT = 4096  # elements from which the norm of an error is steady enough to compare
 
 
-def magnitude(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-    """`|x| @ |W|.T + |b|` of the last layer in float64: the size of what its accumulator adds up.
+def _carried(op: Op, axis: int, operands: list[Tensor], sizes: list[Tensor]) -> Tensor:
+    """The size of a stage's result, from the sizes of its reads. They come first among its `operands`."""
+    if isinstance(op, Elementwise) and op.activation:
+        return op.activation.gain * sizes[0]
+    if isinstance(op, Reduce) and op.name in TABLE:
+        return sizes[0]
+    if op == PRODUCT and all(size.any() for size in sizes):  # a gate
+        return sizes[0].clamp(min=1) * sizes[1]
+    # Otherwise by how far the result moves with each read. Signs alternate, or a norm would cancel the move.
+    form = form_in(op, torch.float64, axis)
+    result = form(*operands).double()
+    total = torch.zeros_like(result)
+    for at, size in enumerate(sizes):
+        if size.any():
+            signs = (1 - torch.arange(size.numel(), device=size.device) % 2 * 2).view(size.shape)
+            moved = form(*operands[:at], operands[at] + NUDGE * signs * size, *operands[at + 1 :])
+            total += (moved.double() - result).abs() / NUDGE
+    return total
 
-    In float64 torch is the reference, and its error cannot stand for that of the earlier layers. There their
-    sums are carried along too.
+
+def magnitudes(network: Network, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """For each output, `|x| @ |W|.T + |b|` of the last layer before it, carried through the stages after that.
+
+    That is the size of what its accumulator adds up. In float64 torch is the reference, and its error cannot
+    stand for that of the earlier layers. There their sums are carried along too.
     """
-    carries, x = x.dtype == torch.float64 and not spec.gated, x.detach().double()
-    sizes: list[Tensor] = []
-    for pair, activation in zip(spec.pairs(params), spec.activations, strict=True):
-        weight, *bias = [p.detach().double() for p in pair if p is not None]
-        terms = x.abs() + sizes[-1] if carries and sizes else x.abs()
-        sizes.append(activation.gain * F.linear(terms, weight.abs(), *[b.abs() for b in bias]))
-        if not spec.gated:
-            x = activation.apply(F.linear(x, weight, *bias))
-    return sizes[0].clamp(min=1) * sizes[1] if spec.gated else sizes[-1]
+    carries = tensors[0].dtype == torch.float64
+    values = [in_dtype(tensor.detach(), torch.float64) for tensor in tensors]
+    sizes = [torch.zeros_like(value, dtype=torch.float64) for value in values]
+    for op, reads, params in network.stages:
+        form, operands = form_in(op, torch.float64, network.axis), [values[at] for at in reads + params]
+        values.append(form(*operands))
+        if isinstance(op, Linear):
+            x, *others = map(torch.abs, operands)
+            sizes.append(form(x + sizes[reads[0]] if carries else x, *others))
+        else:
+            sizes.append(_carried(op, network.axis, operands, [sizes[at] for at in reads]))
+    return [sizes[at] for at in network.outputs]
+
+
+def magnitude(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+    return magnitudes(network_of(chain), (x, *params))[0]
 
 
 def violation(ours: Tensor, peer: Tensor, exact: Tensor, magnitude: Tensor | float = 0.0) -> str | None:

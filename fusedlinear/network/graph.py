@@ -68,6 +68,17 @@ class Network:
                 readers[source].append(value)
         return readers
 
+    def ancestors(self, value: int) -> frozenset[int]:
+        """`value` and every value that it is computed from."""
+        return self._ancestors[value]
+
+    @functools.cached_property
+    def _ancestors(self) -> list[frozenset[int]]:
+        found = [frozenset({at}) for at in range(self.tensors)]
+        for value, stage in self.numbered():
+            found.append(frozenset({value}).union(*(found[at] for at in stage.reads + stage.params)))
+        return found
+
     def widths(self, shapes: Sequence[Sequence[int]]) -> list[int]:
         """Of every value, from the shapes of the call's tensors."""
         widths = [shape[self.axis] if len(shape) >= -self.axis else 1 for shape in shapes]

@@ -6,11 +6,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from fusedlinear.network.graph import Network, Stage
-from fusedlinear.network.stages import Elementwise
+from fusedlinear.network.stages import Elementwise, Op
 from fusedlinear.network.stages.base import TorchForm
+from fusedlinear.network.stages.elementwise import CASTS
 
 Function: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # from a call's tensors to its outputs
 
@@ -69,6 +71,24 @@ def write_function(network: Network, forms: Sequence[TorchForm]) -> Function:
 def twin(network: Network) -> Function:
     """The same torch ops that the user's code would run, so autograd, autocast and transforms act alike."""
     return write_function(network, [stage.op.torch_form(network.axis) for stage in network.stages])
+
+
+def in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def form_in(op: Op, dtype: torch.dtype, axis: int = -1) -> TorchForm:
+    """A stage's torch form where every number is to have one dtype, so that even a cast gives that."""
+    if isinstance(op, Elementwise) and op.name in (*CASTS, "where"):
+        form = op.torch_form(axis) if op.name == "where" else torch.clone
+        return lambda *tensors: form(*tensors).to(dtype)
+    return op.torch_form(axis)
+
+
+def twin_in(network: Network, dtype: torch.dtype) -> Function:
+    """The network with all of its tensors and values in `dtype`. In float64 it is the exact result."""
+    function = write_function(network, [form_in(stage.op, dtype, network.axis) for stage in network.stages])
+    return lambda tensors: function([in_dtype(each, dtype) for each in tensors])
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,10 +1,23 @@
-"""Estimates of a step's time and shared memory. They rank candidates; none is a measurement."""
+"""Estimates of a step's time. They rank candidates; none is a measurement."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from fusedlinear.network.stages import Elementwise, Linear
 from fusedlinear.planning.plans import ChainStep, LayerStep, Step, operand_bytes
-from fusedlinear.planning.problem import ALIGNMENT, BYTES, Device, Layout, Problem, cdiv
+from fusedlinear.planning.problem import ALIGNMENT, BYTES, Device, Problem, Product, cdiv
 from fusedlinear.planning.rates import rates
+from fusedlinear.planning.resources import (
+    WARPGROUP_ROWS,
+    has_warpgroups,
+    held_inputs,
+    loads_wide,
+    padded,
+    shared_bytes,
+    tiling,
+)
 
 # Tensor-core products that one multiply-add costs.
 PRODUCTS = {"native": 1, "tf32": 2, "split": 6}
@@ -17,14 +30,23 @@ FINISH_INSTRUCTIONS = 5  # bias, rounding and store
 SPLIT_INSTRUCTIONS = 9
 LATENCY_CLOCKS = 700  # of a load from memory
 WARP_CLOCKS = 5  # that each warp of a tile spends on addresses and barriers at each layer
-WARPGROUP_ROWS = 64  # below this, Hopper and later fall back to their slower tensor-core instruction
+CHAIN_SHARE, SHORT_CHAIN_SHARE = 0.75, 0.3  # of the peak that a chain's products reach, by the tile's height
 
 # Microseconds.
 LAUNCH = 2.0  # on the device, around each kernel
 OUR_HOST, DESCRIPTORS_HOST, TORCH_GEMM_HOST, TORCH_ELEMENTWISE_HOST = 6.0, 9.0, 10.0, 5.0
+# The host runs ahead of the device, so the longer of the two sets the pace. The shorter still counts by this
+# much, since it shows in a CUDA graph or in a busy model.
+HIDDEN_SHARE = 0.2
 
 # The share of the peak that torch's kernels reach.
 TORCH_GEMM_SHARE, TORCH_FLOAT32_SHARE, TORCH_UNALIGNED_SHARE, TORCH_MEMORY_SHARE = 0.97, 0.85, 0.2, 0.9
+
+
+class Cost(NamedTuple):
+    clocks: float
+    launches: int
+    host: float  # microseconds
 
 
 def split_pays(device: Device) -> bool:
@@ -32,68 +54,25 @@ def split_pays(device: Device) -> bool:
     return rates(device).tensor / PRODUCTS["split"] > 1.5 * rates(device).float32
 
 
-def has_warpgroups(device: Device) -> bool:
-    """Whether tensor cores read their operands straight from shared memory."""
-    return device.capability // 10 in (9, 10)
+def _clocks_to_move(size: float, device: Device) -> float:
+    return size / (rates(device).memory_bytes * device.multiprocessors)
 
 
-def loads_wide(layout: Layout, width: int) -> bool:
-    """Whether a matrix with rows `width` long is read in 16-byte pieces."""
-    if layout.strides == (width, 1):
-        return layout.lines_aligned(1)
-    return layout.aligned and 1 in layout.strides and max(layout.strides) % ALIGNMENT == 0
-
-
-def _buffers(stages: int, rows: int, device: Device) -> int:
-    return stages if has_warpgroups(device) and rows >= WARPGROUP_ROWS else max(stages - 1, 1)
-
-
-def padded_shapes(step: ChainStep, problem: Problem) -> list[tuple[int, int]]:
-    return [(sum(step.chunks(each.inputs)), sum(step.chunks(each.outputs))) for each in problem.layers]
-
-
-def shared_bytes(problem: Problem, step: LayerStep | ChainStep, device: Device) -> int:
-    """An upper estimate of the shared memory of one program."""
-    size, operand = BYTES[problem.dtype], operand_bytes(step.arithmetic, problem.dtype)
-    slack = 512  # barriers
-    if step.arithmetic == "vector":
-        return 16384
-    if isinstance(step, LayerStep):
-        elements = (step.m + step.n * len(problem.layers)) * step.k
-        # Blackwell's pipeline grows with each product that waits for another.
-        extra = 3 * (device.capability // 10 == 10 and step.staged and step.arithmetic == "split")
-        buffers = _buffers(step.stages, step.m, device) + extra
-        pipeline = buffers * elements * (operand if step.staged else size)
-        converted = elements * operand * (step.arithmetic != "native" and not step.staged)
-        return pipeline + converted + step.tma * step.m * step.n // 2 * size + slack
-
-    shapes = padded_shapes(step, problem)
-    x = 0 if step.streamed else step.rows * shapes[0][0] * operand
-    y = step.rows * min(step.chunk, shapes[-1][1]) * size
-    if step.resident:
-        return sum(k * n for k, n in shapes) * operand + x + y + slack
-    slabs = max([2 * k * min(n, step.chunk) * operand for k, n in shapes[step.streamed :]], default=0)
-    stream = 0
-    if step.streamed:
-        loaded = max(BYTES[problem.x.dtype], BYTES[problem.layers[0].weight.dtype])
-        converted = operand * (step.arithmetic != "native" or problem.needs_cast)
-        stream = (step.rows + shapes[0][1]) * step.chunk
-        stream *= _buffers(step.stages, step.rows, device) * loaded + converted
-    return max(x + max(slabs, y), stream) + slack
-
-
-def _memory_clocks(problem: Problem, device: Device, extra_bytes: float = 0) -> float:
-    first, last = problem.layers[0], problem.layers[-1]
-    outputs = last.outputs * (1 + problem.keep_sums * len(problem.layers))
-    weights = sum(each.inputs * each.outputs for each in problem.layers)
-    moved = (problem.rows * (first.inputs + outputs) + weights) * BYTES[problem.dtype] + extra_bytes
-    return moved / (rates(device).memory_bytes * device.multiprocessors)
+def _memory_clocks(problem: Problem, device: Device, values: Iterable[int] | None = None) -> float:
+    """To read or write each of `values` once: by default, the tensors and the outputs."""
+    network, weights = problem.network, {each.weight: each.outputs for each in problem.products}
+    size = 0
+    for at in (*range(network.tensors), *network.outputs) if values is None else values:
+        layout = problem.layouts[at] if at < network.tensors else problem.result_layout(at)
+        rows = weights.get(at) or (problem.rows if layout.strides and layout.strides[0] else 1)
+        size += rows * (problem.groups if layout.group_stride else 1) * problem.widths[at] * BYTES[layout.dtype]
+    return _clocks_to_move(size, device)
 
 
 def _multiply_rate(problem: Problem, arithmetic: str, device: Device) -> float:
     if problem.dtype == "float64":
         return rates(device).float64
-    if arithmetic == "vector" or (arithmetic == "native" and problem.dtype == "float32"):
+    if arithmetic in ("vector", "scalar") or (arithmetic == "native" and problem.dtype == "float32"):
         return rates(device).float32
     return rates(device).tensor / PRODUCTS[arithmetic]
 
@@ -102,7 +81,7 @@ def _share_of_peak(problem: Problem, step: LayerStep, device: Device) -> float:
     """Small tiles are bound by shared memory, and Triton's plain multiply-add loop by its loads."""
     if step.arithmetic == "vector" or (step.arithmetic == "native" and BYTES[problem.dtype] > 2):
         return 0.4
-    area = step.m * step.n * len(problem.layers) * (2 if step.arithmetic == "split" else 1)
+    area = step.m * step.n * len(problem.products) * (2 if step.arithmetic == "split" else 1)
     if not has_warpgroups(device):
         return 0.9 if area >= 128 * 128 else 0.65 if area >= 64 * 64 else 0.35
     share = 0.95 if area >= 128 * 256 else 0.85 if area >= 128 * 128 else 0.5 if area >= 64 * 64 else 0.2
@@ -110,27 +89,33 @@ def _share_of_peak(problem: Problem, step: LayerStep, device: Device) -> float:
 
 
 def _layer_clocks(problem: Problem, step: LayerStep, device: Device) -> float:
-    layer, branches = problem.layers[0], len(problem.layers)
+    layer, branches = problem.products[0], len(problem.products)
     steps = cdiv(cdiv(layer.inputs, step.k), step.splits)
     k, area = steps * step.k, step.m * step.n * branches
-    multiply = (
-        area * k / _multiply_rate(problem, step.arithmetic, device) / _share_of_peak(problem, step, device)
-    )
+    multiply = area * k / _multiply_rate(problem, step.arithmetic, device) / _share_of_peak(problem, step, device)
 
+    prologue = problem.network.ancestors(layer.read)
+    instructions = {value: stage.op.instructions for value, stage in problem.network.numbered()}
+    before = sum(count + 2 for value, count in instructions.items() if value in prologue)
+    after = sum(count for value, count in instructions.items() if value not in prologue)
+    operands = [(each.weight, step.n) for each in problem.products]
+    operands += [(at, min(step.m, problem.rows)) for at in range(problem.network.inputs) if at in prologue][: 1 if step.staged else None]
     load, pipelined = 0.0, step.stages > 1
     size = operand_bytes(step.arithmetic, problem.dtype) if step.staged else BYTES[problem.dtype]
-    for layout, lines in [(problem.x, min(step.m, problem.rows))] + [
-        (each.weight, step.n) for each in problem.layers
-    ]:
-        wide = step.staged or step.tma or size > 2 or loads_wide(layout, layer.inputs)
+    for at, lines in operands:
+        wide = step.staged or step.tma or size > 2 or loads_wide(problem.layouts[at], layer.inputs)
         load += lines * k * (size / L2_BYTES if wide else 1 / UNALIGNED_ELEMENTS)
         pipelined &= wide
-    if step.arithmetic == "split" and not step.staged:
-        multiply += (step.m * step.warps + step.n * branches) * k * SPLIT_INSTRUCTIONS / INSTRUCTIONS
+    if not step.staged:
+        # Warps that share rows each convert their own copy of the input.
+        rows = max(step.m, 16 * step.warps) if step.m > 1 else 1
+        multiply += rows * k * before / INSTRUCTIONS
+        if step.arithmetic == "split":
+            multiply += (rows + step.n * branches) * k * SPLIT_INSTRUCTIONS / INSTRUCTIONS
 
     loop = max(multiply, load)
-    finish = area * (layer.activation.kind.instructions + FINISH_INSTRUCTIONS) / INSTRUCTIONS
-    tiles = cdiv(problem.rows, step.m) * cdiv(layer.outputs, step.n) * step.splits
+    finish = (step.m * step.n * after + area * FINISH_INSTRUCTIONS) / INSTRUCTIONS
+    tiles = problem.groups * cdiv(problem.rows, step.m) * cdiv(layer.outputs, step.n) * step.splits
     waves = cdiv(tiles, device.multiprocessors)
     # Where two programs share a multiprocessor, one finishes its tile while the other multiplies.
     paired = waves > 1 and step.warps <= 4 and 2 * shared_bytes(problem, step, device) <= device.shared_bytes
@@ -143,76 +128,102 @@ def _layer_clocks(problem: Problem, step: LayerStep, device: Device) -> float:
         restagings = len(step.largest_pass(problem).outputs) - 1  # of x, for each further part of the outputs
         scratch = step.bytes_for(problem, problem.rows, layer.outputs)
         scratch += restagings * step.bytes_for(problem, problem.rows, 0)
-        clocks += 2 * scratch / (rates(device).memory_bytes * device.multiprocessors)
+        clocks += _clocks_to_move(2 * scratch, device)
     return clocks
 
 
+def _layer_cost(problem: Problem, step: LayerStep, device: Device) -> Cost:
+    passes = step.passes(problem)
+    clocks, launches = _layer_clocks(problem.after_cast(), step, device), passes * step.launches
+    host = launches * OUR_HOST + (passes * DESCRIPTORS_HOST if step.tma else 0)
+    if weights := [at for at in problem.casts if at >= problem.network.inputs]:
+        # torch keeps the weights that autocast has cast; we never keep a copy.
+        clocks += 1.5 * _memory_clocks(problem, device, weights)
+        host += 2 * len(weights) * TORCH_ELEMENTWISE_HOST
+    return Cost(clocks, launches, host)
+
+
 def _chain_clocks(problem: Problem, step: ChainStep, device: Device) -> float:
-    shapes, size = padded_shapes(step, problem), BYTES[problem.dtype]
-    weights = sum(k * n for k, n in shapes)
-    multiply = step.rows * weights / _multiply_rate(problem, step.arithmetic, device) / 0.75
-    split = SPLIT_INSTRUCTIONS * (step.arithmetic == "split")
+    layout, products = tiling(problem, step), problem.products
+    split = SPLIT_INSTRUCTIONS if step.arithmetic == "split" else 0
+    weights, load, turns = 0, 0.0, 0
+    for each in products:
+        looped = sum(cdiv(run.width, step.streamed) for run in layout.reads[each.value].loops)
+        elements = (held_inputs(each, layout) + looped * step.streamed) * padded(each.outputs, step)
+        wide = BYTES[problem.dtype] > 2 or loads_wide(problem.layouts[each.weight], each.inputs)
+        load += elements * ((BYTES[problem.dtype] / L2_BYTES if wide else 1 / UNALIGNED_ELEMENTS) + split / INSTRUCTIONS)
+        weights, turns = weights + elements, turns + looped
+    is_short = 1 < step.rows < WARPGROUP_ROWS
+    multiply = step.rows * weights / _multiply_rate(problem, step.arithmetic, device)
+    multiply /= SHORT_CHAIN_SHARE if is_short else CHAIN_SHARE
+    # Narrow values share their tiles, so they count by their own width.
     finish = sum(
-        step.rows * n * (each.activation.kind.instructions + FINISH_INSTRUCTIONS + split) / INSTRUCTIONS
-        for each, (_, n) in zip(problem.layers, shapes, strict=True)
-    )
-    load = weights * (size / L2_BYTES + split / INSTRUCTIONS)
-    waves = cdiv(cdiv(problem.rows, step.rows), device.multiprocessors)
-    # Overlap needs a second warpgroup on the multiprocessor, of this program or of another.
-    overlap = step.warps > 4 or 2 * shared_bytes(problem, step, device) <= device.shared_bytes
-    tile = (
-        max(multiply, finish)
-        + min(multiply, finish) * (0.5 if overlap else 1)
-        + WARP_CLOCKS * step.warps * step.depth
-    )
-    if not step.resident:
-        tile += load * (1 if step.arithmetic == "vector" else 0.5)
-    work = (
-        waves * tile
-        + step.resident * load
-        + LATENCY_CLOCKS * (1 if step.resident or step.arithmetic == "vector" else step.depth)
-    )
+        padded(problem.widths[value], step) * (FINISH_INSTRUCTIONS + split * (step.warps if is_short else 1))
+        if isinstance(stage.op, Linear)
+        else stage.op.instructions * (padded(problem.widths[value], step) if layout.is_computed(value) else problem.widths[value])
+        for value, stage in problem.network.numbered()
+    ) * step.rows / INSTRUCTIONS
+    if step.arithmetic == "scalar":  # one unit does it all, and each warp loads each weight
+        tile = multiply * CHAIN_SHARE + finish + weights * step.warps / 4
+    else:
+        # Overlap needs a second warpgroup on the multiprocessor, of this program or of another.
+        overlap = step.warps > 4 or 2 * shared_bytes(problem, step, device) <= device.shared_bytes
+        tile = max(multiply, finish) + min(multiply, finish) * (0.5 if overlap else 1)
+        tile += WARP_CLOCKS * step.warps * len(products)
+        if not step.resident:
+            tile += load * (1 if step.rows < WARPGROUP_ROWS else 0.5)
+    waves = cdiv(problem.groups * cdiv(problem.rows, step.rows), device.multiprocessors)
+    waits = 1 if step.resident or step.arithmetic in ("vector", "scalar") else max(len(products), 1)
+    waits += turns / max(step.stages - 1, 1) if step.arithmetic != "vector" else 0
+    work = waves * tile + (load if step.resident else 0) + LATENCY_CLOCKS * waits
     return max(work, _memory_clocks(problem, device))
 
 
 def torch_fuses(problem: Problem) -> bool:
     """Whether this is one layer whose activation cuBLASLt applies. Its GELU is too coarse for float32."""
-    layer, *others = problem.layers
+    network = problem.network
+    if len(network.stages) != 2 or network.axis != -1 or network.outputs != (network.tensors + 1,):
+        return False
+    layer, activation = network.stages
     names = {2: ("relu", "gelu_tanh"), 4: ("relu",), 8: ()}[BYTES[problem.dtype]]
-    return not others and layer.bias is not None and layer.activation.name in names
+    is_named = isinstance(activation.op, Elementwise) and activation.op.name in names
+    return is_named and layer.op == Linear() and layer.reads + layer.params == (0, 1, 2) and activation.reads == (3,)
 
 
-def _torch_estimate(problem: Problem, device: Device) -> tuple[float, int, float]:
-    layer, branches, size = problem.layers[0], len(problem.layers), BYTES[problem.dtype]
-    rate = _multiply_rate(problem, "tf32" if problem.tf32 else "native", device)
-    if size > 2 and not problem.tf32:
+def _torch_product_clocks(problem: Problem, layer: Product, device: Device) -> float:
+    size = BYTES[problem.dtype]
+    tf32 = problem.arithmetic == "tf32"
+    rate = _multiply_rate(problem, "tf32" if tf32 else "native", device)
+    if size > 2 and not tf32:
         rate *= TORCH_FLOAT32_SHARE
     elif layer.inputs * size % ALIGNMENT or layer.outputs * size % ALIGNMENT:
         rate *= TORCH_UNALIGNED_SHARE
     else:
         rate *= TORCH_GEMM_SHARE
-    multiply = problem.rows * layer.inputs * layer.outputs * branches / rate / device.multiprocessors
-    passes = (layer.activation.name != "identity" and not torch_fuses(problem)) + problem.gated
-    output = problem.rows * layer.outputs * size / (rates(device).memory_bytes * device.multiprocessors)
-    clocks = max(multiply, _memory_clocks(problem, device) / TORCH_MEMORY_SHARE, 2 * LATENCY_CLOCKS)
-    clocks += (2 * passes + problem.gated) * output
-    return clocks, branches + passes, branches * TORCH_GEMM_HOST + passes * TORCH_ELEMENTWISE_HOST
+    multiply = problem.groups * problem.rows * layer.inputs * layer.outputs / rate / device.multiprocessors
+    memory = _memory_clocks(problem, device, (layer.read, layer.weight, layer.value)) / TORCH_MEMORY_SHARE
+    return max(multiply, memory, 2 * LATENCY_CLOCKS)
+
+
+def _torch_cost(problem: Problem, device: Device) -> Cost:
+    passes = [
+        (value, *stage.reads)
+        for value, stage in problem.network.numbered()
+        if not isinstance(stage.op, Linear) and not torch_fuses(problem)
+    ]
+    clocks = sum(_torch_product_clocks(problem, each, device) for each in problem.products)
+    clocks += sum(_memory_clocks(problem, device, values) for values in passes)
+    host = len(problem.products) * TORCH_GEMM_HOST + len(passes) * TORCH_ELEMENTWISE_HOST
+    return Cost(clocks, len(problem.products) + len(passes), host)
 
 
 def microseconds(problem: Problem, step: Step, device: Device) -> float:
-    """The estimated time of a step among others, where the host runs ahead of the device."""
+    """The estimated time of a step among others."""
     if isinstance(step, ChainStep):
-        clocks, launches, host = _chain_clocks(problem, step, device), 1, OUR_HOST
+        cost = Cost(_chain_clocks(problem, step, device), 1, OUR_HOST)
     elif isinstance(step, LayerStep):
-        passes = step.passes(problem)
-        clocks, launches = _layer_clocks(problem.after_cast(), step, device), passes * step.launches
-        host = launches * OUR_HOST + (passes * DESCRIPTORS_HOST if step.tma else 0)
-        if problem.needs_cast:  # torch keeps the weights that autocast has cast; we never keep a copy
-            weights = sum(each.inputs * each.outputs for each in problem.layers)
-            clocks += _memory_clocks(problem._replace(rows=0), device, 4 * weights)
-            host += 2 * len(problem.layers) * TORCH_ELEMENTWISE_HOST
+        cost = _layer_cost(problem, step, device)
     else:
-        clocks, launches, host = _torch_estimate(problem, device)
-    on_device = clocks / rates(device).clocks_per_microsecond + launches * LAUNCH
-    # The hidden one of the two still counts a little: in a CUDA graph, or in a busy model, it shows.
-    return max(host, on_device) + 0.2 * min(host, on_device)
+        cost = _torch_cost(problem, device)
+    on_device = cost.clocks / rates(device).clocks_per_microsecond + cost.launches * LAUNCH
+    return max(cost.host, on_device) + HIDDEN_SHARE * min(cost.host, on_device)

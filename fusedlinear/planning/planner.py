@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
-from fusedlinear.planning.candidates import MOST_LAYERS, chain_arithmetic, chain_steps, layer_steps
-from fusedlinear.planning.costs import WARPGROUP_ROWS, has_warpgroups, microseconds
-from fusedlinear.planning.plans import BackwardPlan, ChainStep, Plan, Step, TorchStep, sections
+from fusedlinear.planning import cuts
+from fusedlinear.planning.chain_candidates import MOST_LAYERS, MOST_REGISTERS, chain_steps
+from fusedlinear.planning.costs import microseconds
+from fusedlinear.planning.layer_candidates import layer_steps
+from fusedlinear.planning.plans import ChainStep, Launch, Plan, Step, TorchStep, whole
 from fusedlinear.planning.problem import Device, Problem
 from fusedlinear.planning.rates import rates
 
@@ -16,118 +19,105 @@ PYTHON_BACKWARD = 60.0
 # How many times faster than torch a single layer's kernel must look where the GPU's rates are in doubt.
 # Such a kernel gains little at best, while torch's GEMM is tuned for every card.
 CLEAR_MARGIN = 1.3
+LAST_RESORT = 1e9  # microseconds added to torch's operations where kernels are demanded
 
 
-def _price(problem: Problem, step: Step, device: Device) -> float:
-    """The estimated microseconds, with a margin against a choice that may be wrong."""
-    needs_margin = step.depth == 1 and not isinstance(step, TorchStep) and rates(device).in_doubt
-    return microseconds(problem, step, device) * (CLEAR_MARGIN if needs_margin else 1)
+class Limits(NamedTuple):
+    kernels_only: bool = False
+    registers: int = MOST_REGISTERS  # of a chain, by the estimate; lowered when a compiled one has spilled
+    layers: int = MOST_LAYERS  # in one launch
+
+
+class Option(NamedTuple):
+    price: float
+    step: Step
 
 
 def estimate(problem: Problem, plan: Plan, device: Device) -> float:
-    return sum(microseconds(section, step, device) for section, step, _ in sections(problem, plan))
+    return sum(microseconds(launch.section(problem), launch.step, device) for launch in plan)
 
 
-def torch_plan(problem: Problem) -> Plan:
-    return (TorchStep(),) * problem.depth
+def _price(problem: Problem, step: Step, device: Device, limits: Limits) -> float:
+    """The estimated microseconds, with a margin against a choice that may be wrong."""
+    time = microseconds(problem, step, device)
+    if isinstance(step, TorchStep):
+        return time + (LAST_RESORT if limits.kernels_only else 0)
+    return time * (CLEAR_MARGIN if problem.is_one_layer and rates(device).in_doubt else 1)
 
 
-def _steps(problem: Problem, device: Device, kernels_only: bool, thorough: bool = False) -> list[Step]:
-    """The steps that take all of the problem's layers, the cheapest first. torch wins a tie."""
-    steps: list[Step] = [*chain_steps(problem, device)]
-    if problem.depth == 1:
-        steps = [TorchStep()] * (not kernels_only) + steps + [*layer_steps(problem, device, thorough)]
-    return sorted(steps, key=lambda step: _price(problem, step, device))
+@functools.lru_cache(maxsize=16384)
+def _options(problem: Problem, device: Device, limits: Limits, thorough: bool = False) -> list[Option]:
+    """The steps that take all of the problem, the cheapest first. torch wins a tie."""
+    steps: list[Step] = [TorchStep()] if len(problem.products) <= 1 or problem.is_one_layer else []
+    steps += chain_steps(problem, device, limits.registers)
+    if problem.is_one_layer:
+        steps += layer_steps(problem, device, thorough)
+    options = [Option(_price(problem, step, device, limits), step) for step in steps]
+    return sorted(options, key=lambda option: option.price)
 
 
-def _cheapest_cut(problem: Problem, device: Device, kernels_only: bool, longest: int) -> Plan:
-    best: list[tuple[float, Plan]] = [(0.0, ())]  # for the first so many layers
-    for stop in range(1, problem.depth + 1):
-        options = []
-        for start in range(max(0, stop - longest), stop):
-            section = problem.section(start, stop)
-            for step in _steps(section, device, kernels_only)[:1]:
-                options.append((best[start][0] + _price(section, step, device), (*best[start][1], step)))
-        best.append(min(options, key=lambda option: option[0]))
+def _cheapest_cut(problem: Problem, device: Device, limits: Limits) -> Plan:
+    blocks = cuts.blocks(problem.network)
+    best: list[tuple[float, Plan]] = [(0.0, ())]  # for the first so many blocks
+    for stop in range(1, len(blocks) + 1):
+        found = []
+        for start in reversed(range(stop)):
+            layers = sum(block.is_product for block in blocks[start:stop])
+            if layers > limits.layers:
+                break
+            # A product is parted from its epilogue only to leave the product, or the epilogue, to torch.
+            parts_one = blocks[start].is_epilogue or (stop < len(blocks) and blocks[stop].is_epilogue)
+            if parts_one and layers > (0 if blocks[start].is_epilogue else 1):
+                continue
+            launch = Launch(*cuts.section(problem.network, start, stop), TorchStep())
+            for price, step in _options(launch.section(problem), device, limits)[:1]:
+                found.append((best[start][0] + price, (*best[start][1], launch._replace(step=step))))
+        best.append(min(found, key=lambda option: option[0]))
     return best[-1][1]
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(problem: Problem, device: Device, kernels_only: bool = False) -> Plan:
-    """The run of chains and single layers with the least estimated time."""
-    whole = _steps(problem, device, kernels_only)[:1] if problem.depth > 1 else []
-    if whole and getattr(whole[0], "arithmetic", None) != "vector":
-        # A cut would write its hidden state to memory, so only torch's route may beat the whole chain.
-        options = [tuple(whole)] + [torch_plan(problem)] * (not kernels_only)
-        return min(options, key=lambda option: estimate(problem, option, device))
-    return _cheapest_cut(problem, device, kernels_only, MOST_LAYERS)
+def torch_plan(problem: Problem) -> Plan:
+    """A launch for each layer, so that cuBLASLt can apply an activation."""
+    blocks = cuts.blocks(problem.network)
+    starts = [0, *[at for at, block in enumerate(blocks) if block.is_product][1:]]
+    ranges = zip(starts, [*starts[1:], len(blocks)], strict=True)
+    return tuple(Launch(*cuts.section(problem.network, *each), TorchStep()) for each in ranges)
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(problem: Problem, device: Device, limits: Limits = Limits()) -> Plan:  # noqa: B008
+    """The launches with the least estimated time. Every network has some.
+
+    Whoever compiles a chain and finds that it spills asks again, with fewer registers in `limits`.
+    """
+    if len(problem.products) > 1 and not problem.is_one_layer:
+        for _, step in _options(problem, device, limits)[:1]:
+            if isinstance(step, ChainStep) and step.resident:
+                # A cut would write its hidden state to memory, so only torch's route may beat this.
+                options = [whole(problem, step), *([] if limits.kernels_only else [torch_plan(problem)])]
+                return min(options, key=lambda option: estimate(problem, option, device))
+    return _cheapest_cut(problem, device, limits)
 
 
 def short_list(problem: Problem, device: Device) -> list[Plan]:
     """The plans that are worth timing: the default first, torch's own route among them."""
-    plans: list[Plan] = [(step,) for step in _steps(problem, device, True, thorough=True)]
-    if problem.depth > 1:
-        for longest in (MOST_LAYERS, problem.depth - 1, 1):
-            plans += [_cheapest_cut(problem, device, only, longest) for only in (True, False)]
+    options = _options(problem, device, Limits(kernels_only=True), thorough=True)
+    plans = [whole(problem, step) for _, step in options if not isinstance(step, TorchStep)]
+    if (layers := len(problem.products)) > 1:
+        for longest in (MOST_LAYERS, layers - 1, 1):
+            plans += [_cheapest_cut(problem, device, Limits(only, layers=longest)) for only in (True, False)]
     plans = sorted(dict.fromkeys(plans), key=lambda option: estimate(problem, option, device))
-    defaults = [plan(problem, device), plan(problem, device, True), torch_plan(problem)]
+    defaults = [plan(problem, device), plan(problem, device, Limits(kernels_only=True)), torch_plan(problem)]
     return list(dict.fromkeys(defaults + plans[:SHORT_LIST]))
 
 
-def backward_plan(problem: Problem, device: Device) -> BackwardPlan | None:
-    """How to run all of a chain's backward pass on chip, or None if registers cannot hold it.
-
-    They hold the weight gradients and each layer's saved activation. The limits are those of the largest
-    chains that compile without spills in 16-bit types.
-    """
-    if problem.gated or problem.depth < 2 or problem.dtype == "float64":
-        return None
-    step = ChainStep(problem.depth, WARPGROUP_ROWS, 128, 4, chain_arithmetic(problem))
-    if any(max(layer.inputs, layer.outputs) > step.chunk for layer in problem.layers):
-        return None
-    shapes = [(step.chunks(layer.inputs)[0], step.chunks(layer.outputs)[0]) for layer in problem.layers]
-    widest = max(map(max, shapes))
-    if step.arithmetic != "native":
-        most_saved, most_gradients = {16: (64, 1024), 32: (112, 1536), 64: (144, 4096)}.get(widest, (0, 0))
-        most_saved *= widest <= 32 or has_warpgroups(device)
-    elif widest <= 32:
-        most_saved, most_gradients = 128, 4096
-    elif has_warpgroups(device):
-        step = ChainStep(problem.depth, 2 * WARPGROUP_ROWS, step.chunk, 8)
-        most_saved, most_gradients = (208, 12288) if widest == 64 else (256, 18432)
-    else:
-        most_saved, most_gradients = (144, 5120) if widest == 64 else (0, 0)
-    if sum(n for _, n in shapes) > most_saved or (widest == 128 and problem.depth > 2):
-        return None
-
-    launches: list[list[int]] = [[]]
-    for at, (k, n) in enumerate(shapes):
-        if launches[-1] and sum(shapes[i][0] * shapes[i][1] for i in launches[-1]) + k * n > most_gradients:
-            launches.append([])
-        launches[-1].append(at)
-    return BackwardPlan(step, tuple(map(tuple, launches)))
-
-
-def training_cut(problem: Problem, device: Device, may_keep_x: bool) -> list[tuple[int, int]]:
-    """(start, stop) of each autograd node: chains whose backward pass runs on chip, and single layers.
-
-    Such a chain keeps its input, which torch does only for a first weight that needs a gradient.
-    """
-    cut, start = [], 0
-    while start < problem.depth:
-        stop = start + 1
-        while (start or may_keep_x) and stop < problem.depth:
-            if backward_plan(problem.section(start, stop + 1), device) is None:
-                break
-            stop += 1
-        cut.append((start, stop))
-        start = stop
-    return cut
+def is_all_torch(plan: Plan) -> bool:
+    return all(isinstance(launch.step, TorchStep) for launch in plan)
 
 
 def trains_faster(problem: Problem, device: Device) -> bool:
     """Whether a single layer's kernels beat torch once the Python backward pass is paid for."""
     # A step takes about three forward passes on the device; only if that is long does it hide the host.
-    return plan(problem, device) != torch_plan(problem) and (
-        3 * estimate(problem, torch_plan(problem), device) > 2 * PYTHON_BACKWARD
-    )
+    is_long = 3 * estimate(problem, torch_plan(problem), device) > 2 * PYTHON_BACKWARD
+    return is_long and not is_all_torch(plan(problem, device))

@@ -1,14 +1,20 @@
-"""What the planner answers. A plan is a tuple of steps, each taking `depth` layers."""
+"""What the planner answers. A plan cuts a network into sections, and says by which step each is computed."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from fusedlinear.network.graph import Part
 from fusedlinear.planning.problem import BYTES, Problem, cdiv, power_of_two
 
 SMALLEST_K = 16  # of a tensor-core product
 SMALLEST_N = 8
+
+# Each addition to an accumulator rounds at the size of the whole sum, so a long sum is made in RUNS runs.
+RUNS = 16
+LONGEST_SPLIT_SUM = 2048  # terms in one run; the accumulator takes them 32 or more at a time
+LONGEST_PLAIN_SUM = 256  # here it takes them one by one
 
 MOST_SCRATCH_BYTES = 256 * 10**6
 # A pass starts at a multiple of this many outputs and makes more than this many, unless it makes them all.
@@ -29,6 +35,18 @@ def operand_bytes(arithmetic: str, dtype: str) -> int:
     return piece_count(arithmetic) * BYTES[operand_dtype(arithmetic, dtype)]
 
 
+def steps_in_run(terms: int, step_terms: int, dtype: str, arithmetic: str) -> int:
+    """After how many steps a long sum starts a fresh accumulator, or 0 if one is accurate enough.
+
+    Coarser types lose more in their own rounding, and "vector" keeps many short sums side by side.
+    """
+    if arithmetic == "split":
+        is_long = terms > LONGEST_SPLIT_SUM
+    else:
+        is_long = arithmetic == "native" and BYTES[dtype] > 2 and terms > LONGEST_PLAIN_SUM
+    return cdiv(terms, step_terms * RUNS) if is_long else 0
+
+
 class Pass(NamedTuple):
     """The most of a layer that is computed from one filling of its scratch memory."""
 
@@ -38,9 +56,7 @@ class Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class TorchStep:
-    """torch's own GEMM and activation."""
-
-    depth: int = 1
+    """torch's own operations."""
 
     def __str__(self) -> str:
         return "torch GEMM"
@@ -48,7 +64,7 @@ class TorchStep:
 
 @dataclass(frozen=True)
 class LayerStep:
-    """One layer in tiles of m rows, n outputs and k inputs."""
+    """One layer, plain or gated, with the elementwise stages around it, in tiles of m rows, n outputs, k inputs."""
 
     m: int
     n: int
@@ -59,14 +75,13 @@ class LayerStep:
     tma: bool = False  # the persistent form
     staged: bool = False  # a launch before it turns x and the weights into aligned operands
     splits: int = 1  # programs that share out each tile's K; a launch after it adds their results
-    depth: int = 1
 
     @property
     def launches(self) -> int:
         return 1 + self.staged + (self.splits > 1)
 
     def padded_inputs(self, problem: Problem) -> int:
-        return cdiv(problem.layers[0].inputs, self.k) * self.k
+        return cdiv(problem.products[0].inputs, self.k) * self.k
 
     def staged_line_bytes(self, problem: Problem) -> int:
         """Of one row of x or of a weight."""
@@ -76,13 +91,13 @@ class LayerStep:
 
     def bytes_for(self, problem: Problem, rows: int, outputs: int) -> int:
         """The scratch memory that so many rows and outputs would take at once."""
-        columns = outputs * len(problem.layers)
+        columns = outputs * len(problem.products)
         partials = self.splits * rows * columns * max(4, BYTES[problem.dtype]) if self.splits > 1 else 0
         return (rows + columns) * self.staged_line_bytes(problem) + partials
 
     def largest_pass(self, problem: Problem) -> Pass:
         """Staged weights take up to half of the scratch memory, and whole tiles of rows take the rest."""
-        n, width = problem.layers[0].outputs, problem.layers[0].outputs
+        n, width = problem.products[0].outputs, problem.products[0].outputs
         if self.bytes_for(problem, 0, n) > MOST_SCRATCH_BYTES // 2:
             # The last part also takes what is left over, up to PASS_OUTPUTS more.
             fitting = MOST_SCRATCH_BYTES // 2 // self.bytes_for(problem, 0, PASS_OUTPUTS)
@@ -114,65 +129,68 @@ class LayerStep:
 
 @dataclass(frozen=True)
 class ChainStep:
-    """`depth` layers in one launch, `rows` at a time, with the hidden state in chunks of `chunk` columns."""
+    """Any stages in one launch: a tile of `rows` passes through them all without leaving the chip."""
 
-    depth: int
     rows: int
-    chunk: int
+    chunk: int  # the widest tile of a value that is held in registers
     warps: int
     arithmetic: str = "native"
-    resident: bool = False  # the weights stay on chip
-    streamed: bool = False  # the first layer's inputs go by in a loop
+    resident: bool = False  # the weights stay on chip, and a program walks over many tiles
+    streamed: int = 0  # if not 0, wide values are never whole: a loop makes and uses so many columns at a time
     stages: int = 1  # of that loop's pipeline
 
-    def chunks(self, width: int, output: bool = False) -> tuple[int, ...]:
-        """The padded chunks of a width. The chain's output is never summed over, so it may be narrower."""
-        whole, rest = divmod(width, self.chunk)
-        if self.arithmetic == "vector":  # its accumulator is as deep as a chunk, so all must be alike
-            return (min(self.chunk, power_of_two(width)),) * cdiv(width, self.chunk)
-        last = max(SMALLEST_N if output else SMALLEST_K, power_of_two(rest))
-        return (self.chunk,) * whole + (last,) * (rest > 0)
-
     def __str__(self) -> str:
-        notes = [self.arithmetic] * (self.arithmetic != "native")
-        notes += ["resident"] * self.resident + ["streamed"] * self.streamed
-        return " ".join([f"chain of {self.depth}, {self.rows} row{'s' * (self.rows > 1)} a tile", *notes])
+        notes = [self.arithmetic] if self.arithmetic != "native" else []
+        notes += [word for word, flag in (("resident", self.resident), ("streamed", self.streamed)) if flag]
+        return " ".join([f"{self.rows} row{'s' if self.rows > 1 else ''} a tile", *notes])
 
 
 Step: TypeAlias = TorchStep | LayerStep | ChainStep
-Plan: TypeAlias = tuple[Step, ...]
+
+
+class Launch(NamedTuple):
+    values: tuple[int, ...]  # the stages of its section, in order
+    outputs: tuple[int, ...]  # those that the caller or a later launch needs
+    step: Step
+
+    def part(self, problem: Problem) -> Part:
+        return problem.network.part(self.values, self.outputs)
+
+    def section(self, problem: Problem) -> Problem:
+        return problem.section(self.part(problem), self.values)
+
+
+Plan: TypeAlias = tuple[Launch, ...]
+
+
+def whole(problem: Problem, step: Step) -> Plan:
+    """The plan that computes all of the network by one step."""
+    return (Launch(tuple(value for value, _ in problem.network.numbered()), problem.network.outputs, step),)
 
 
 @dataclass(frozen=True)
 class BackwardPlan:
     """A chain's backward pass on chip. Each launch finds the gradients of the layers that it lists."""
 
-    step: ChainStep
+    rows: int
+    warps: int
     launches: tuple[tuple[int, ...], ...]
 
     def __str__(self) -> str:
         return f"backward on chip in {len(self.launches) + 1} launches"
 
 
-def sections(problem: Problem, plan: Plan) -> list[tuple[Problem, Step, slice]]:
-    """Each step with its own problem, and where its parameters lie."""
-    result, start = [], 0
-    for step in plan:
-        stop = start + step.depth
-        result.append((problem.section(start, stop), step, problem.spec.section(start, stop)[1]))
-        start = stop
-    return result
+def describe_step(problem: Problem, step: Step) -> str:
+    if isinstance(step, ChainStep):
+        return f"chain of {len(problem.products)}, {step}" if problem.products else f"rowwise, {step}"
+    if isinstance(step, TorchStep):
+        return str(step) if problem.products else "torch ops"
+    if step.launches == 1:
+        return str(step)
+    passes = step.passes(problem)
+    launches = f"{step.launches} launches" + (f" in each of up to {passes} passes" if passes > 1 else "")
+    return f"{step} ({launches}, up to {step.scratch_bytes(problem) / 1e6:.3g} MB scratch)"
 
 
 def describe(problem: Problem, plan: Plan) -> str:
-    parts = []
-    for section, step, _ in sections(problem, plan):
-        extra = ""
-        if isinstance(step, LayerStep) and step.launches > 1:
-            passes = step.passes(section)
-            launches = f"{step.launches} launches" + (
-                f" in each of up to {passes} passes" if passes > 1 else ""
-            )
-            extra = f" ({launches}, up to {step.scratch_bytes(section) / 1e6:.3g} MB scratch)"
-        parts.append(f"{step}{extra}")
-    return "; ".join(parts)
+    return "; ".join(describe_step(launch.section(problem), launch.step) for launch in plan)

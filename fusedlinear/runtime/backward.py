@@ -8,25 +8,28 @@ from functools import partial
 from torch import Tensor
 
 from fusedlinear.network.activations import Activation
-from fusedlinear.network.chain import Chain
-from fusedlinear.planning import planner
+from fusedlinear.network.chain import Chain, network_of
+from fusedlinear.planning.backward import backward_plan
 from fusedlinear.planning.problem import ALIGNMENT, Device, Layout
 from fusedlinear.runtime import torch_ops
-from fusedlinear.runtime.problems import dense_layout, problem_of, rows_layout
+from fusedlinear.runtime.problems import dtype_name, problem_of, rows_layout
 from fusedlinear.runtime.routes import Route, lookup, torch_route
 from fusedlinear.runtime.support import kernel_device
 
 
 def _with_layout(tensor: Tensor) -> tuple[Tensor, Layout]:
     layout = rows_layout(tensor := tensor.resolve_neg())
-    return (tensor.contiguous(), dense_layout(tensor)) if layout is None else (tensor, layout)
+    if layout is None:
+        return tensor.contiguous(), Layout(dtype_name(tensor.dtype), (tensor.shape[-1], 1))
+    return tensor, layout
 
 
 def _choose_derivative(
-    backend: str, activation: Activation, wanted: tuple[bool, ...], grad: Tensor, _: Sequence[Tensor]
+    backend: str, activation: Activation, wanted: tuple[bool, ...], tensors: Sequence[Tensor]
 ) -> Route:
+    (grad,) = tensors
     fallback = partial(torch_ops.layer_derivative, activation, wanted)
-    facts = kernel_device(backend, grad, ())
+    facts = kernel_device(backend, tensors)
     if not isinstance(facts, Device):
         return torch_route(fallback, facts)
     from fusedlinear.runtime.triton.steps import derivative_route
@@ -45,27 +48,27 @@ def layer_derivative(
     # Saved-tensor hooks may hand back any layout.
     saved = [torch_ops.cast(t, grad.dtype).contiguous() for t in saved]
     saved = [t.clone() if t.data_ptr() % ALIGNMENT else t for t in saved]
-    return lookup(_choose_derivative, (backend, activation, wanted), grad, ()).run(grad, saved)
+    return lookup(_choose_derivative, (backend, activation, wanted), (grad,)).run(grad, saved)
 
 
 def _choose_chain(
-    backend: str, spec: Chain, grad: Layout, wanted: tuple[bool, ...], x: Tensor, params: Sequence[Tensor]
+    backend: str, chain: Chain, grad: Layout, wanted: tuple[bool, ...], tensors: Sequence[Tensor]
 ) -> Route:
-    facts = kernel_device(backend, x, params)
+    facts, device = kernel_device(backend, tensors), tensors[0].device
     if isinstance(facts, Device):
-        problem = problem_of(spec, x, params)
-        problem = problem._replace(dtype=grad.dtype, tf32=problem.tf32 and grad.dtype == "float32")
-        plan = planner.backward_plan(problem, facts)
-        if plan is not None:
+        # The forward pass ran in the gradient's dtype, under an autocast that may have ended since.
+        problem = problem_of(network_of(chain), tensors, grad.dtype)
+        widths = [problem.widths[0], *(each.outputs for each in problem.products)]
+        if (plan := backward_plan(widths, grad.dtype, facts)) is not None:
             from fusedlinear.runtime.triton.steps import chain_backward_route
 
-            return chain_backward_route(problem, plan, grad, wanted, facts, x.device, backend == "triton")
-    return torch_route(partial(torch_ops.chain_gradients, spec, wanted), "recomputed by torch ops")
+            return chain_backward_route(chain, problem, plan, grad, wanted, facts, device, backend == "triton")
+    return torch_route(partial(torch_ops.chain_gradients, chain, wanted), "recomputed by torch ops")
 
 
 def chain_gradients(
-    backend: str, spec: Chain, wanted: tuple[bool, ...], grad: Tensor, x: Tensor, params: Sequence[Tensor]
+    backend: str, chain: Chain, wanted: tuple[bool, ...], grad: Tensor, x: Tensor, params: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """As `torch_ops.chain_gradients`, on chip."""
     (grad, layout), x = _with_layout(grad), _with_layout(x)[0]
-    return lookup(_choose_chain, (backend, spec, layout, wanted), x, params).run(grad, x, params)
+    return lookup(_choose_chain, (backend, chain, layout, wanted), (x, *params)).run(grad, x, params)

@@ -10,19 +10,22 @@ from torch import Tensor
 from fusedlinear.network.chain import Chain
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype that nn.Linear would give `tensor`, under autocast or not."""
-    device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and device != "meta"
-    if eligible and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return tensor.dtype
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return (is_eligible and autocast_dtype(tensor.device)) or tensor.dtype
 
 
-def _names(spec: Chain, index: int) -> tuple[str, str]:
-    if spec.gated:
+def _names(chain: Chain, index: int) -> tuple[str, str]:
+    if chain.gated:
         return (("gate_weight", "gate_bias"), ("up_weight", "up_bias"))[index]
-    return ("weight", "bias") if spec.depth == 1 else (f"weights[{index}]", f"biases[{index}]")
+    return ("weight", "bias") if chain.depth == 1 else (f"weights[{index}]", f"biases[{index}]")
 
 
 def _check_is_tensor(name: str, value: object) -> None:
@@ -38,31 +41,31 @@ def _check_like_x(name: str, tensor: Tensor, x: Tensor) -> None:
         raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, the dtype of x")
 
 
-def is_valid(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> bool:
+def is_valid(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> bool:
     """Whether our functions take these arguments. torch takes more: integers, a broadcast bias."""
     try:
-        check_call(spec, x, params)
+        check_call(chain, x, params)
     except Exception:
         return False
     return True
 
 
-def check_call(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> None:
+def check_call(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> None:
     _check_is_tensor("x", x)
     if x.dim() == 0:
         raise ValueError("x has shape (); expected (*, in_features)")
     if not (x.is_floating_point() or x.is_complex()):
         raise TypeError(f"x has dtype {x.dtype}; expected float32, float16, bfloat16 or float64")
     width, source = x.size(-1), "the last dimension of x"
-    for index, (weight, bias) in enumerate(spec.pairs(params)):
-        weight_name, bias_name = _names(spec, index)
+    for index, (weight, bias) in enumerate(chain.pairs(params)):
+        weight_name, bias_name = _names(chain, index)
         _check_like_x(weight_name, weight, x)
         if weight.dim() != 2 or weight.shape[1] != width:
             raise ValueError(
                 f"{weight_name} has shape {tuple(weight.shape)}; "
                 f"expected (out_features, {width}) to match {source}"
             )
-        if spec.gated and weight.shape != params[0].shape:
+        if chain.gated and weight.shape != params[0].shape:
             raise ValueError(
                 f"{weight_name} has shape {tuple(weight.shape)}; "
                 f"expected {tuple(params[0].shape)}, the shape of gate_weight"
@@ -74,5 +77,5 @@ def check_call(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> None:
                     f"{bias_name} has shape {tuple(bias.shape)}; "
                     f"expected ({weight.shape[0]},) to match the rows of {weight_name}"
                 )
-        if not spec.gated:
+        if not chain.gated:
             width, source = weight.shape[0], f"the rows of {weight_name}"

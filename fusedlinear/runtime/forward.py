@@ -1,93 +1,155 @@
-"""The route of a forward pass that autograd does not see. Each gives (output, *kept sums)."""
+"""The route of a forward pass that autograd does not see: from a call's tensors to the network's outputs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from fusedlinear.network.chain import Chain
+from fusedlinear.network.graph import Network
+from fusedlinear.network.stages import Elementwise
+from fusedlinear.network.twin import twin, twin_in_place
 from fusedlinear.planning import planner
 from fusedlinear.planning.costs import torch_fuses
-from fusedlinear.planning.plans import Plan, TorchStep, sections
+from fusedlinear.planning.planner import Limits
+from fusedlinear.planning.plans import ChainStep, Plan, Step, TorchStep, describe_step
 from fusedlinear.planning.problem import Device, Problem
+from fusedlinear.planning.resources import registers
 from fusedlinear.runtime import cpu, torch_ops
-from fusedlinear.runtime.checks import compute_dtype
-from fusedlinear.runtime.problems import problem_of, rows_layout
-from fusedlinear.runtime.routes import Route, joined, torch_route
-from fusedlinear.runtime.support import kernel_device
-from fusedlinear.tuning import winners
+from fusedlinear.runtime.private import any_autocast
+from fusedlinear.runtime.problems import ScatteredRows, Unfit, has_plain_rows, is_aligned, problem_of
+from fusedlinear.runtime.routes import Route, by_exact_shapes, joined, torch_route
+from fusedlinear.runtime.support import kernel_device, refuse
+
+MOST_SPILLED_BYTES = 128  # a thread's; up to here they stay in the first-level cache and cost little
+MOST_STEPS_DOWN = 2  # each is another compile
+
+# Gives the plan that `tune` has found best, if any. The tuning package puts its own here.
+tuned_plan: Callable[[Problem, Device], Plan | None] = lambda problem, device: None  # noqa: E731
 
 
-def _alone(function: Callable[..., Tensor], *first: object) -> Callable[..., Sequence[Tensor]]:
-    return lambda x, params: (function(*first, x, params),)
+def _by_torch(network: Network) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+    return twin(network) if any_autocast() else twin_in_place(network)
 
 
 def _torch_step(problem: Problem, device: torch.device) -> Route:
-    if problem.keep_sums:
-        return torch_route(partial(torch_ops.forward_keeping_sums, problem.spec), str(TorchStep()))
-    fused = device.type == "cuda" and torch_fuses(problem) and not problem.needs_cast
-    infer = torch_ops.infer_in_gemm if fused else torch_ops.infer
-    return torch_route(_alone(infer, problem.spec), str(TorchStep()))
+    text, activation = describe_step(problem, TorchStep()), problem.network.stages[-1].op
+    if device.type == "cuda" and torch_fuses(problem) and isinstance(activation, Elementwise) and len(set(problem.dtypes)) == 1:
+        return torch_route(partial(torch_ops.infer_in_gemm, activation.name == "gelu_tanh"), text)
+    return torch_route(_by_torch(problem.network), text)
 
 
-def plan_route(problem: Problem, plan: Plan, facts: Device, device: torch.device, strict: bool) -> Route:
-    """Runs `plan`. If `strict`, a kernel that fails is an error; otherwise torch ops take its place."""
-    from fusedlinear.runtime.triton.steps import forward_route
+class Builder:
+    """Makes routes from plans. With `limits.kernels_only`, a kernel that fails is an error."""
 
-    steps = []
-    for section, step, where in sections(problem, plan):
-        route = _torch_step(section, device)
-        if not isinstance(step, TorchStep):
-            route = forward_route(section, step, facts, device, None if strict else route.run)
-        steps.append((route, where))
-    return in_series(steps, problem)
+    def __init__(self, facts: Device, limits: Limits, steps_down: int = MOST_STEPS_DOWN) -> None:
+        self._facts, self._limits, self._steps_down = facts, limits, steps_down
+
+    def route(self, problem: Problem, plan: Plan, tensors: Sequence[Tensor]) -> Route:
+        if len(plan) == 1:
+            return self._step_route(problem, plan[0].step, tensors)
+        series = _Series(problem, plan, self.section_route)
+        return Route(series.run, series.describe)
+
+    def section_route(self, planned: Problem, step: Step, tensors: Sequence[Tensor]) -> Route:
+        """The step as planned, unless the section's tensors have turned out otherwise."""
+        network = planned.network
+        try:
+            problem = problem_of(network, tensors)
+        except Unfit as error:
+            return torch_route(_by_torch(network), str(error))
+        if problem.shape is None:
+            problem = replace(problem, rows=max(problem.rows, planned.rows if planned.shape is None else 0))
+        if isinstance(step, TorchStep) or problem == planned:
+            return self._step_route(problem, step, tensors)
+        return self.route(problem, planner.plan(problem, self._facts, self._limits), tensors)
+
+    def _step_route(self, problem: Problem, step: Step, tensors: Sequence[Tensor]) -> Route:
+        device = tensors[0].device
+        fallback = _torch_step(problem, device)
+        if isinstance(step, TorchStep):
+            return fallback
+        from fusedlinear.runtime.triton import steps
+
+        runner = steps.forward_runner(problem, step, self._facts)
+        if isinstance(step, ChainStep) and problem.products and self._steps_down:
+            if steps.spilled_bytes(runner, tensors) > MOST_SPILLED_BYTES:
+                # The last step down takes no more chances, and runs layer by layer.
+                fewer = registers(problem, step, self._facts) - 1 if self._steps_down > 1 else 0
+                lower = Builder(self._facts, self._limits._replace(registers=fewer), self._steps_down - 1)
+                return lower.route(problem, planner.plan(problem, self._facts, lower._limits), tensors)
+        strict = self._limits.kernels_only
+        return steps.forward_route(runner, problem, step, self._facts, device, None if strict else fallback.run)
 
 
-def in_series(steps: Sequence[tuple[Route, slice]], problem: Problem) -> Route:
-    """Routes one after another, each with its share of the parameters."""
-    if len(steps) == 1:
-        return steps[0][0]
+def _as_planned(tensor: Tensor) -> Tensor:
+    """The next kernel is compiled for a dense and aligned result, which torch ops do not promise."""
+    return tensor if tensor.is_contiguous() and is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
-    dtype = getattr(torch, problem.dtype)
 
-    def run(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        for route, where in steps[:-1]:
-            # The next kernel is compiled for dense rows of this dtype, which torch ops do not promise.
-            x = torch_ops.cast(route.run(x, params[where])[0], dtype).contiguous()
-        return steps[-1][0].run(x, params[steps[-1][1]])
+class _Series:
+    """Launches one after another. Each one's route is made when its tensors first exist."""
 
-    return Route(run, partial(joined, [route for route, _ in steps]))
+    def __init__(self, problem: Problem, plan: Plan, build: Callable[[Problem, Step, Sequence[Tensor]], Route]) -> None:
+        self._problem, self._plan, self._build = problem, plan, build
+        self._parts = [launch.part(problem) for launch in plan]
+        self._routes: list[Route | None] = [None] * len(plan)
+        last_use = {value: at for at, part in enumerate(self._parts) for value in part.tensors}
+        kept = problem.network.outputs
+        self._freed = [[v for v in part.tensors if last_use[v] == at and v not in kept] for at, part in enumerate(self._parts)]
+        self._passed_on = [[value in last_use for value in part.outputs] for part in self._parts]
+
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        values = dict(enumerate(tensors))
+        for at, part in enumerate(self._parts):
+            operands = [values[each] for each in part.tensors]
+            for each in self._freed[at]:
+                del values[each]
+            if (route := self._routes[at]) is None:
+                launch = self._plan[at]
+                route = self._routes[at] = self._build(launch.section(self._problem), launch.step, operands)
+            for value, result, is_passed_on in zip(part.outputs, route.run(operands), self._passed_on[at], strict=True):
+                values[value] = _as_planned(result) if is_passed_on else result
+        return [values[each] for each in self._problem.network.outputs]
+
+    def describe(self) -> tuple[str, str]:
+        return joined([route for route in self._routes if route is not None])
 
 
 def chosen_plan(backend: str, problem: Problem, facts: Device) -> Plan:
     """What `tune` found best, or else the planner's pick."""
-    tuned = winners.find(problem, facts)
-    if tuned is not None and not (backend == "triton" and TorchStep() in tuned):
+    tuned = tuned_plan(problem, facts)
+    uses_torch = tuned is not None and any(isinstance(launch.step, TorchStep) for launch in tuned)
+    if tuned is not None and not (backend == "triton" and uses_torch):
         return tuned
-    return planner.plan(problem, facts, backend == "triton")
+    return planner.plan(problem, facts, Limits(kernels_only=backend == "triton"))
 
 
-def taking_any_rows(route: Route, x: Tensor) -> Route:
-    """`route`, after a copy of x if the kernels cannot step through its rows."""
-    if rows_layout(x) is not None:
-        return route
-    return route._replace(run=lambda x, params: route.run(x.contiguous(), params))
+def with_dense_inputs(network: Network, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [each.contiguous() if at < network.inputs else each for at, each in enumerate(tensors)]
 
 
-def choose_forward(backend: str, spec: Chain, keep_sums: bool, x: Tensor, params: Sequence[Tensor]) -> Route:
-    facts = kernel_device(backend, x, params)
+def _choose_for_shapes(backend: str, network: Network, facts: Device, tensors: Sequence[Tensor]) -> Route:
+    try:
+        problem = problem_of(network, tensors)
+    except Unfit as error:
+        dense = with_dense_inputs(network, tensors)
+        if isinstance(error, ScatteredRows) and any(a is not b for a, b in zip(dense, tensors, strict=True)):
+            route = _choose_for_shapes(backend, network, facts, dense)
+            return route._replace(run=lambda tensors: route.run(with_dense_inputs(network, tensors)))
+        return torch_route(twin(network), refuse(backend, str(error)))
+    builder = Builder(facts, Limits(kernels_only=backend == "triton"))
+    return builder.route(problem, chosen_plan(backend, problem, facts), tensors)
+
+
+def choose_forward(backend: str, network: Network, tensors: Sequence[Tensor]) -> Route:
+    facts = kernel_device(backend, tensors)
     if isinstance(facts, Device):
-        problem = problem_of(spec, x, params, keep_sums)
-        plan = chosen_plan(backend, problem, facts)
-        return taking_any_rows(plan_route(problem, plan, facts, x.device, backend == "triton"), x)
-    if keep_sums:
-        return torch_route(partial(torch_ops.forward_keeping_sums, spec), facts)
-    if compute_dtype(x) != x.dtype or any(param.dtype != x.dtype for param in params):  # autocast
-        return torch_route(_alone(torch_ops.forward, spec), facts)
-    rows = cpu.block_rows(spec, x, params) if x.is_cpu else None
-    if rows is None:
-        return torch_route(_alone(torch_ops.infer, spec), facts)
-    return torch_route(_alone(cpu.infer_in_blocks, spec, rows), f"{facts}; blocks of {rows} rows")
+        choose = partial(_choose_for_shapes, backend, network, facts)
+        return choose(tensors) if has_plain_rows(network, tensors) else by_exact_shapes(choose, network.inputs)
+    if tensors[0].is_cpu and not any_autocast():
+        return cpu.route(network, tensors, facts)
+    return torch_route(_by_torch(network), facts)

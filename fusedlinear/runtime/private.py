@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -33,7 +34,7 @@ def _is_traced() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether Dynamo is tracing the caller: for torch.compile, or for `fuse`, where `is_compiling` says no."""
+    """Whether Dynamo is tracing the caller: for torch.compile, or for `fuse`, whose `is_compiling` is False."""
     return False
 
 
@@ -60,6 +61,35 @@ def show_flop_counters(operator: str, plain: Callable[..., object]) -> None:
             return rule if mode.__module__ == "torch.utils.flop_counter" else super().get(mode, default)
 
     torch._library.simple_registry.singleton.find(operator).torch_dispatch_rules._data = Rules()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether something, such as activation checkpointing, sees each tensor that autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def only_vmap() -> bool:
+    """Whether one `vmap`, and no other transform, mode or tracer, is active."""
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    is_vmap = len(levels) == 1 and levels[0].key() == torch._C._functorch.TransformType.Vmap
+    return is_vmap and not (forward_ad._current_level >= 0 or _dispatch_modes() or _jit_tracing() or function_modes_on())
+
+
+def below_vmap(
+    function: Callable[[list[Tensor], list[bool]], Sequence[tuple[Tensor, bool]] | None], tensors: Sequence[Tensor]
+) -> list[Tensor] | None:
+    """Call `function` outside the innermost `vmap`, on plain tensors and whether each has a first, mapped axis.
+
+    It gives its results the same way, or None.
+    """
+    level = torch._C._functorch.current_level()
+    unwrapped = [torch._C._functorch._unwrap_batched(tensor, level) for tensor in tensors]
+    with temporarily_pop_interpreter_stack():
+        plain = [tensor if axis is None else tensor.movedim(axis, 0) for tensor, axis in unwrapped]
+        results = function(plain, [axis is not None for _, axis in unwrapped])
+    if results is None:
+        return None
+    return [torch._C._functorch._add_batch_dim(y, 0, level) if is_mapped else y for y, is_mapped in results]
 
 
 def version(tensor: Tensor) -> int | None:

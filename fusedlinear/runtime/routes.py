@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedlinear.runtime.checks import compute_dtype
+from fusedlinear.runtime.checks import autocast_dtype
 from fusedlinear.runtime.private import any_autocast, cuda_matmul_precision, metadata_guard
 
 MOST_ROUTES = 8192  # strides may follow the batch size, so the cache needs a bound
+MOST_SHAPES = 256
 
 
 class Route(NamedTuple):
@@ -39,27 +40,53 @@ def forget() -> None:
     _recent.clear()
 
 
-def lookup(
-    choose: Callable[..., Route], context: tuple[Any, ...], x: Tensor, params: Sequence[Tensor]
-) -> Route:
-    """`choose(*context, x, params)`, made once for all calls that it would answer alike.
+def by_exact_shapes(choose: Callable[[Sequence[Tensor]], Route], inputs: int) -> Route:
+    """For problems whose strides and grid follow from every size: a route for each shape of the inputs."""
+    routes: dict[Hashable, Route] = {}
+    last: Route
+
+    def run(tensors: Sequence[Tensor]) -> Any:
+        nonlocal last
+        key = tuple([(each.shape, each.stride()) for each in tensors[:inputs]])
+        if (route := routes.get(key)) is None:
+            if len(routes) >= MOST_SHAPES:
+                routes.clear()
+            route = routes[key] = choose(tensors)
+        last = route
+        return route.run(tensors)
+
+    return Route(run, lambda: last.describe())
+
+
+def _kind_of_input(tensor: Tensor, leading: torch.Size) -> Hashable:
+    shape = tensor.shape
+    layout = tensor.is_contiguous() or (tensor.stride(), len(shape) == 2 or shape)
+    return tensor.dtype, tensor.device, shape[-1:], shape[:-1] == leading, layout, tensor.data_ptr() & 15, tensor.is_neg()
+
+
+def lookup(choose: Callable[..., Route], context: tuple[Any, ...], tensors: Sequence[Tensor], inputs: int = 1) -> Route:
+    """`choose(*context, tensors)`, made once for all calls that it would answer alike.
 
     The key holds whatever an argument check, the planner or a compiled kernel may rest on. It leaves out the
-    row count but for its power of two.
+    row count of the first `inputs` tensors but for its power of two.
     """
-    dtype, width, size = x.dtype, x.shape[-1], x.numel()
+    x, params = tensors[0], tensors[inputs:]
+    dtype, shape, size = x.dtype, x.shape, x.numel()
+    width, rank = shape[-1], len(shape)
     call = (
         choose,
         context,
         dtype,
         x.device,
         width,
+        rank,
         size and (2 * size // width - 1).bit_length(),
-        x.is_contiguous() or (x.stride(), x.dim() == 2 or x.shape),
+        x.is_contiguous() or (x.stride(), rank == 2 or shape),
         x.data_ptr() & 15,
         x.is_neg(),
-        dtype is torch.float32 and cuda_matmul_precision(),
-        any_autocast() and compute_dtype(x),
+        inputs > 1 and tuple([_kind_of_input(each, shape[:-1]) for each in tensors[1:inputs]]),
+        cuda_matmul_precision(),
+        any_autocast() and autocast_dtype(x.device),
         *map(Tensor.data_ptr, params),
     )
     recent = _recent.get(call)
@@ -68,7 +95,7 @@ def lookup(
 
     key = call[: len(call) - len(params)]
     key += tuple((p.shape, p.stride(), p.dtype, p.device, p.data_ptr() & 15, p.is_neg()) for p in params)
-    route = _routes.get(key) or choose(*context, x, params)
+    route = _routes.get(key) or choose(*context, tensors)
     for cache in (_routes, _recent):
         if len(cache) >= MOST_ROUTES:
             cache.clear()

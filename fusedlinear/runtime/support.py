@@ -50,16 +50,17 @@ def _serves(backend: str, x: Tensor) -> bool:
     return x.is_cuda or (x.is_cpu and backend == "triton")
 
 
-def kernel_device(backend: str, x: Tensor, params: Sequence[Tensor]) -> Device | str:
+def kernel_device(backend: str, tensors: Sequence[Tensor]) -> Device | str:
     """The facts of the device that would run this call's kernels, or why torch ops must."""
     check_backend(backend, "FUSEDLINEAR_BACKEND")
+    x = tensors[0]
     if backend == "torch":
         return "the torch backend is chosen"
     if not _serves(backend, x):
         return refuse(backend, f"x is on {x.device.type}")
     if dtype_name(x.dtype) not in BYTES:
         return refuse(backend, f"x has dtype {x.dtype}")
-    if any(tensor.is_neg() for tensor in (x, *params)):
+    if any(tensor.is_neg() for tensor in tensors):
         return refuse(backend, "a tensor is a negated view")
     facts = _facts(x.device)
     if not isinstance(facts, Device):
@@ -68,6 +69,6 @@ def kernel_device(backend: str, x: Tensor, params: Sequence[Tensor]) -> Device |
         if mendable:
             warn_once(f"{reason}; running on torch ops")
         return reason
-    if any(tensor.numel() == 0 for tensor in (x, *params)):
+    if any(tensor.numel() == 0 for tensor in tensors):
         return "a tensor is empty, so there is nothing to launch"
     return facts

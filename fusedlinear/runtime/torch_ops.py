@@ -1,4 +1,4 @@
-"""Plain torch ops: the route for whatever the kernels do not take, and the twin they are checked against."""
+"""Chains and their derivatives in plain torch ops."""
 
 from __future__ import annotations
 
@@ -9,44 +9,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlinear.network.activations import TABLE, Activation
+from fusedlinear.network.activations import Activation
 from fusedlinear.network.chain import Chain
 from fusedlinear.runtime.private import addmm_activation
 
 
-def forward(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-    if spec.gated:
-        gate, up = spec.pairs(params)
-        return spec.activations[0].apply(F.linear(x, *gate)) * F.linear(x, *up)
-    at = 0
-    for layer, biased in enumerate(spec.biased):  # on one row, a neater loop costs as much as a layer
-        name, scalars = spec.activations[layer]
-        x = TABLE[name].apply(F.linear(x, params[at], params[at + 1] if biased else None), *scalars)
-        at += 2 if biased else 1
+def forward(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+    """The chain's twin in a form that Dynamo can trace."""
+    if chain.gated:
+        gate, up = chain.pairs(params)
+        return chain.activations[0].apply(F.linear(x, *gate)) * F.linear(x, *up)
+    for (weight, bias), activation in zip(chain.pairs(params), chain.activations, strict=True):
+        x = activation.apply(F.linear(x, weight, bias))
     return x
 
 
-def infer(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-    """`forward` for when no gradient is needed: activations overwrite their sums."""
-    pairs = spec.pairs(params)
-    if spec.gated:
-        return spec.activations[0].apply_in_place(F.linear(x, *pairs[0])).mul_(F.linear(x, *pairs[1]))
-    for (weight, bias), activation in zip(pairs, spec.activations, strict=True):
-        x = activation.apply_in_place(F.linear(x, weight, bias))
-    return x
-
-
-def infer_in_gemm(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+def infer_in_gemm(gelu: bool, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """One layer with a bias, whose ReLU or tanh-GELU cuBLASLt applies. CUDA only."""
-    y = addmm_activation(params[1], matrix(x), params[0], spec.activations[0].name == "gelu_tanh")
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
-
-
-def forward_keeping_sums(spec: Chain, x: Tensor, params: Sequence[Tensor]) -> list[Tensor]:
-    """(output, *sums) of one layer."""
-    sums = [F.linear(x, weight, bias) for weight, bias in spec.pairs(params)]
-    y = cast(spec.activations[0].apply(sums[0]), sums[0].dtype)  # autocast may have widened it
-    return [y * sums[1] if spec.gated else y, *sums]
+    x, weight, bias = tensors
+    y = addmm_activation(bias, matrix(x), weight, gelu)
+    return (y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1]),)
 
 
 def matrix(tensor: Tensor) -> Tensor:
@@ -89,20 +71,20 @@ def layer_derivative(
 
 
 def chain_gradients(
-    spec: Chain, wanted: Sequence[bool], grad: Tensor, x: Tensor, params: Sequence[Tensor]
+    chain: Chain, wanted: Sequence[bool], grad: Tensor, x: Tensor, params: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """The gradients of x and the parameters, recomputing the chain in `grad`'s dtype. Differentiable."""
-    pairs = spec.pairs([param.to(grad.dtype) for param in params])
+    pairs = chain.pairs([param.to(grad.dtype) for param in params])
     inputs, saved = [x.to(grad.dtype)], []
     with torch.autocast(x.device.type, enabled=False):
-        for (weight, bias), activation in zip(pairs, spec.activations, strict=True):
+        for (weight, bias), activation in zip(pairs, chain.activations, strict=True):
             z = F.linear(inputs[-1], weight, bias)
             inputs.append(activation.apply(z))
             saved.append(_read(activation, z, inputs[-1]))
 
         found: list[Tensor | None] = []
-        for at, (wants_weight, wants_bias) in reversed(list(enumerate(spec.pairs(wanted[1:])))):
-            grad = spec.activations[at].backward(grad, saved[at])
+        for at, (wants_weight, wants_bias) in reversed(list(enumerate(chain.pairs(wanted[1:])))):
+            grad = chain.activations[at].backward(grad, saved[at])
             if wants_bias is not None:
                 found.append(matrix(grad).sum(0) if wants_bias else None)
             found.append(matrix(grad).t() @ matrix(inputs[at]) if wants_weight else None)

@@ -14,9 +14,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from fusedlinear.planning import planner
-from fusedlinear.planning.costs import loads_wide
+from fusedlinear.planning.resources import loads_wide
 from fusedlinear.planning.plans import Plan
-from fusedlinear.planning.problem import Device, Layout, Problem
+from fusedlinear.planning.problem import Device, Problem, power_of_two
 from fusedlinear.runtime.settings import warn_once
 
 FORMAT = 1
@@ -36,27 +36,18 @@ def path() -> Path:
 def _key(problem: Problem, device: Device) -> tuple[str, str, str]:
     from fusedlinear.runtime.triton.driver import VERSION
 
-    def kind(layout: Layout, width: int) -> list[object]:
-        """What matters to speed. Exact strides may follow the batch size."""
-        return [layout.dtype, [stride == 1 for stride in layout.strides], loads_wide(layout, width)]
-
-    layers = [
-        [
-            each.inputs,
-            each.outputs,
-            str(each.activation),
-            each.bias is not None,
-            kind(each.weight, each.inputs),
-        ]
-        for each in problem.layers
+    # Of a layout, what matters to speed. Exact strides may follow the batch size.
+    layouts = [
+        [layout.dtype, [stride == 1 for stride in layout.strides], loads_wide(layout, width)]
+        for layout, width in zip(problem.layouts, problem.widths, strict=False)
     ]
-    x = kind(problem.x, problem.layers[0].inputs)
-    fields = [problem.rows, problem.dtype, problem.tf32, problem.gated, problem.keep_sums, x, layers]
+    sizes = [power_of_two(problem.rows), power_of_two(problem.groups), problem.widths]
+    fields = [json.loads(problem.network.json), *sizes, problem.dtypes, problem.tf32, problem.order, layouts]
     return f"{device.name} ({device.multiprocessors} multiprocessors)", VERSION, json.dumps(fields)
 
 
 def _text(plan: Plan) -> str:
-    return json.dumps([[type(step).__name__, dataclasses.asdict(step)] for step in plan], sort_keys=True)
+    return json.dumps([[each.values, type(each.step).__name__, dataclasses.asdict(each.step)] for each in plan], sort_keys=True)
 
 
 def _open(file: Path) -> closing[sqlite3.Connection]:

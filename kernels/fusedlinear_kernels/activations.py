@@ -1,8 +1,10 @@
 """Each elementwise activation beside its derivative, in float32 or float64.
 
-`name(z, SCALARS, GRADE)` gives the activation. `name_backward(grad, saved, SCALARS)` gives the gradient of
+`name(z, scalars, GRADE)` gives the activation. `name_backward(grad, saved, scalars)` gives the gradient of
 the sum, where `saved` is the output or the sum, as the table in fusedlinear.activations says.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,9 +16,9 @@ from fusedlinear_kernels.portable import (
     hardware_sin,
     hardware_tanh,
     log1p,
+    precise_tanh,
     reduce_large_angles,
 )
-from fusedlinear_kernels.portable import tanh as precise_tanh
 
 # How finely the result will be stored. A coarser grade allows a cheaper formula.
 FULL = tl.constexpr(0)  # float32 or float64
@@ -33,23 +35,31 @@ LARGE_HARDWARE_ANGLE = tl.constexpr(1024.0)  # below it, the instruction's own r
 REDUCED_MARK = tl.constexpr(2.0**64)  # a reduced angle times this is still large, and so can be told apart
 
 
+class Activation(NamedTuple):
+    """What a backward kernel is told of one."""
+
+    forward: Any
+    backward: Any
+    saves: str  # what `backward` reads: "output", "sum" or ""
+
+
 @triton.jit
-def identity(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+def identity(z, scalars, GRADE: tl.constexpr):
     return z
 
 
 @triton.jit
-def identity_backward(grad, saved, SCALARS: tl.constexpr):
+def identity_backward(grad, saved, scalars):
     return grad
 
 
 @triton.jit
-def relu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+def relu(z, scalars, GRADE: tl.constexpr):
     return tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def relu_backward(grad, y, SCALARS: tl.constexpr):
+def relu_backward(grad, y, scalars):
     return tl.where(y <= 0, 0.0, grad)
 
 
@@ -63,7 +73,7 @@ def _logistic(z):
 
 
 @triton.jit
-def sigmoid(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+def sigmoid(z, scalars, GRADE: tl.constexpr):
     if GRADE == HIDDEN_BFLOAT16:
         # The special-function unit is a narrow layer's bottleneck, so divide by a cubic step (1.3e-4).
         # 0.5 tanh(z / 2) + 0.5 would be cheaper still, but loses every digit of a small result.
@@ -77,7 +87,7 @@ def sigmoid(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
 
 
 @triton.jit
-def sigmoid_backward(grad, y, SCALARS: tl.constexpr):
+def sigmoid_backward(grad, y, scalars):
     return grad * (1 - y) * y
 
 
@@ -88,7 +98,7 @@ def _tanh_away_from_zero(z):
 
 
 @triton.jit
-def tanh(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+def tanh(z, scalars, GRADE: tl.constexpr):
     if z.dtype == tl.float64:
         y = precise_tanh(z)
     elif GRADE == FULL:
@@ -107,7 +117,7 @@ def tanh(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
 
 
 @triton.jit
-def tanh_backward(grad, y, SCALARS: tl.constexpr):
+def tanh_backward(grad, y, scalars):
     return grad * (1 - y * y)
 
 
@@ -117,7 +127,7 @@ def _normal_cdf(z):
 
 
 @triton.jit
-def gelu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+def gelu(z, scalars, GRADE: tl.constexpr):
     if GRADE == FULL:
         cdf = _normal_cdf(z)
     else:
@@ -131,7 +141,7 @@ def gelu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
 
 
 @triton.jit
-def gelu_backward(grad, z, SCALARS: tl.constexpr):
+def gelu_backward(grad, z, scalars):
     return grad * (_normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
 
 
@@ -142,61 +152,66 @@ def _gelu_tanh_gate(z):
 
 
 @triton.jit
-def gelu_tanh(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+def gelu_tanh(z, scalars, GRADE: tl.constexpr):
     return z * _gelu_tanh_gate(z)
 
 
 @triton.jit
-def gelu_tanh_backward(grad, z, SCALARS: tl.constexpr):
+def gelu_tanh_backward(grad, z, scalars):
     gate = _gelu_tanh_gate(z)
     return grad * (gate + z * gate * (1 - gate) * 1.5957691216057308 * (1 + 0.134145 * z * z))
 
 
 @triton.jit
-def silu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+def silu(z, scalars, GRADE: tl.constexpr):
     return z * _logistic(z)
 
 
 @triton.jit
-def silu_backward(grad, z, SCALARS: tl.constexpr):
+def silu_backward(grad, z, scalars):
     gate = _logistic(z)
     return grad * gate * (1 + z * (1 - gate))
 
 
 @triton.jit
-def leaky_relu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
-    return tl.where(z > 0, z, z * SCALARS[0])
+def leaky_relu(z, scalars, GRADE: tl.constexpr):
+    return tl.where(z > 0, z, z * scalars[0])
 
 
 @triton.jit
-def leaky_relu_backward(grad, z, SCALARS: tl.constexpr):
-    return tl.where(z > 0, grad, grad * SCALARS[0])
+def leaky_relu_backward(grad, z, scalars):
+    return tl.where(z > 0, grad, grad * scalars[0])
 
 
 @triton.jit
-def elu(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+def exp_minus_one(z, GRADE: tl.constexpr):
     if GRADE == FULL:
-        below = expm1(z)
+        y = expm1(z)
     else:  # a series where the subtraction would cancel: relative error 4e-5
-        below = tl.where(z > -0.1, z + z * z * (0.5 + z * 0.16666667), tl.exp(z) - 1)
-    return tl.where(z > 0, z, below * SCALARS[0])
+        y = tl.where(tl.abs(z) < 0.1, z + z * z * (0.5 + z * 0.16666667), tl.exp(z) - 1)
+    return y
 
 
 @triton.jit
-def elu_backward(grad, z, SCALARS: tl.constexpr):
-    return tl.where(z <= 0, grad * tl.exp(z) * SCALARS[0], grad)
+def elu(z, scalars, GRADE: tl.constexpr):
+    return tl.where(z > 0, z, exp_minus_one(z, GRADE) * scalars[0])
 
 
 @triton.jit
-def softplus(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
-    scaled = z * SCALARS[0]
-    return tl.where(scaled > SCALARS[1], z, log1p(tl.exp(scaled)) / SCALARS[0])
+def elu_backward(grad, z, scalars):
+    return tl.where(z <= 0, grad * tl.exp(z) * scalars[0], grad)
 
 
 @triton.jit
-def softplus_backward(grad, z, SCALARS: tl.constexpr):
-    scaled = z * SCALARS[0]
-    return tl.where(scaled > SCALARS[1], grad, grad * _logistic(scaled))
+def softplus(z, scalars, GRADE: tl.constexpr):
+    scaled = z * scalars[0]
+    return tl.where(scaled > scalars[1], z, log1p(tl.exp(scaled)) / scalars[0])
+
+
+@triton.jit
+def softplus_backward(grad, z, scalars):
+    scaled = z * scalars[0]
+    return tl.where(scaled > scalars[1], grad, grad * _logistic(scaled))
 
 
 @triton.jit
@@ -219,8 +234,8 @@ def _folded_sine(r):
 
 
 @triton.jit
-def sin(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
-    angle = z * SCALARS[0]
+def sin(z, scalars, GRADE: tl.constexpr):
+    angle = z * scalars[0]
     if z.dtype == tl.float64:
         y = tl.sin(angle)
     elif GRADE == FULL:
@@ -239,9 +254,8 @@ def sin(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
 
 
 @triton.jit
-def sin_backward(grad, z, SCALARS: tl.constexpr):
-    angle = z * SCALARS[0]
-    if z.dtype == tl.float64:
+def cos(angle):
+    if angle.dtype == tl.float64:
         cosine = tl.cos(angle)
     else:
         # A reduced angle has had its quarter turn added, so it must not be folded again.
@@ -249,14 +263,19 @@ def sin_backward(grad, z, SCALARS: tl.constexpr):
         cosine = _folded_sine(
             tl.where(tl.abs(angle) > LARGE_ANGLE, angle * (1 / REDUCED_MARK), _fold(angle, 0.5))
         )
-    return grad * cosine * SCALARS[0]
+    return cosine
 
 
 @triton.jit
-def step(z, SCALARS: tl.constexpr, GRADE: tl.constexpr):
+def sin_backward(grad, z, scalars):
+    return grad * cos(z * scalars[0]) * scalars[0]
+
+
+@triton.jit
+def step(z, scalars, GRADE: tl.constexpr):
     return tl.where(z >= 0, 1.0, tl.where(z < 0, 0.0, z))
 
 
 @triton.jit
-def step_backward(grad, saved, SCALARS: tl.constexpr):
+def step_backward(grad, saved, scalars):
     return tl.zeros_like(grad)

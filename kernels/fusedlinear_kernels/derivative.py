@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedlinear_kernels.epilogue import activate
+from fusedlinear_kernels.activations import FULL, HALF
 from fusedlinear_kernels.portable import widen
 from fusedlinear_kernels.tiles import load, span, store, zeros
 
@@ -17,6 +17,7 @@ def sum_gradients(
     rows: tl.int64,
     n,
     grad_strides,
+    scalars,
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ):
@@ -34,21 +35,22 @@ def sum_gradients(
         g = widen(load(grad, down, across, grad_strides[0], grad_strides[1]))
         z = widen(load(saved[0], down, across, n, 1))
         if len(saved) == 2:
-            gate, up = activate(z, ACTIVATION, DTYPE, False), widen(load(saved[1], down, across, n, 1))
+            gate = ACTIVATION.forward(z, scalars, FULL if DTYPE.primitive_bitwidth > 16 else HALF)
+            up = widen(load(saved[1], down, across, n, 1))
             gradients = (
-                ACTIVATION.backward(g * up, gate if ACTIVATION.saves == "output" else z, ACTIVATION.scalars),
+                ACTIVATION.backward(g * up, gate if ACTIVATION.saves == "output" else z, scalars),
             )
             gradients += (g * gate,)
         else:
-            gradients = (ACTIVATION.backward(g, z, ACTIVATION.scalars),)
+            gradients = (ACTIVATION.backward(g, z, scalars),)
         updated = ()
         for branch in tl.static_range(len(saved)):
             if results[branch] is not None:
-                store(results[branch], gradients[branch], down, across, n)
+                store(results[branch], gradients[branch], down, across, n, 1)
             updated += (totals[branch] + gradients[branch],)
         totals = updated
 
     for branch in tl.static_range(len(saved)):
         if partials[branch] is not None:
             row = span(tl.program_id(1), 1, 0, True)
-            store(partials[branch], tl.sum(totals[branch], 0, keep_dims=True), row, across, n)
+            store(partials[branch], tl.sum(totals[branch], 0, keep_dims=True), row, across, n, 1)

@@ -1,24 +1,23 @@
 """One layer, plain or gated: a tiled form for any operands, and a persistent TMA form for aligned ones.
 
-`weights` and `biases` hold one entry, or a gated layer's two. `outputs` is the result, then any sums that
-the backward pass wants kept. A launch makes `n` columns of them, in rows that are `output_stride` apart.
-If STAGED, x and the weights are already operands (see stage.py).
+`weights` holds one matrix, or a gated layer's two. PROLOGUE gives tiles of the layer's input, and EPILOGUE
+turns finished products into tiles of each output. Both are generated, and read their operands from `before` and `after`, or `call`.
+A launch makes `n` columns of the outputs. If `staged_x` is given, it and the weights are already operands
+(see stage.py). Strides come as (between groups, between rows, between columns).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusedlinear_kernels.epilogue import finish
-from fusedlinear_kernels.portable import cast
+from fusedlinear_kernels.portable import cast, finished
 from fusedlinear_kernels.tiles import (
     end_run,
     load,
     multiply_add,
-    pieces,
+    operand,
     span,
-    steps_in_run,
     store,
     total,
     transposed,
@@ -35,6 +34,9 @@ class Tile(NamedTuple):
     k: int
     arithmetic: str
     whole_n: bool  # n divides the layer's width
+    dtype: Any
+    computes_operand: bool  # the input reaches the tensor cores through registers
+    run: int  # if not 0, the steps after which a long sum starts a fresh accumulator
 
 
 @triton.jit
@@ -48,56 +50,63 @@ def _locate(index, rows, n, TILE: tl.constexpr):
 
 
 @triton.jit
-def _accumulators(COUNT: tl.constexpr, TILE: tl.constexpr, DTYPE: tl.constexpr):
+def _accumulators(COUNT: tl.constexpr, TILE: tl.constexpr):
     running = ()
     for _ in tl.static_range(COUNT):
-        running += (zeros(TILE.m, TILE.n, TILE.k, DTYPE, TILE.arithmetic),)
+        running += (zeros(TILE.m, TILE.n, TILE.k, TILE.dtype, TILE.arithmetic),)
     return running
 
 
 @triton.jit
-def _load_operand(matrix, strides, outer, step, K: tl.constexpr, TILE: tl.constexpr, STAGED: tl.constexpr):
-    """The `step`th (outer, TILE.k) block of x or of a weight."""
-    inner = span(step, TILE.k, K, K % TILE.k == 0)
+def _load_operand(matrix, strides, group, outer, inner, K: tl.constexpr, TILE: tl.constexpr, STAGED: tl.constexpr):
     if STAGED:
-        operand = ()
+        parts = ()
         for piece in tl.static_range(3 if TILE.arithmetic == "split" else 1):
-            operand += (load(matrix + piece * K, outer, inner, strides[0], 1),)
+            parts += (load(matrix + piece * K, outer, inner, strides[1], 1),)
     else:
-        operand = pieces(load(matrix, outer, inner, strides[0], strides[1]), TILE.arithmetic)
-    return operand
+        tile = load(matrix + group * strides[0], outer, inner, strides[1], strides[2])
+        parts = operand(tile, TILE.dtype, TILE.arithmetic)
+    return parts
 
 
 @triton.jit
-def _finish_and_store(
-    products, biases, bias_strides, outputs, down, across, stride, ACTIVATION: tl.constexpr
-):
-    results = finish(products, biases, bias_strides, across, ACTIVATION, outputs[0].dtype.element_ty)
-    for index in tl.static_range(len(outputs)):
-        store(outputs[index], results[index], down, across, stride)
+def _finish_and_store(products, call, outputs, strides, group, down, across, EPILOGUE: tl.constexpr):
+    results = EPILOGUE(products, call, group, down, across)
+    for at in tl.static_range(len(outputs)):
+        store(outputs[at] + group * strides[0], results[at], down, across, strides[1], strides[2])
 
 
 @triton.jit(do_not_specialize=["rows"])
 def tiled_layer(
-    x, weights, biases, outputs, rows: tl.int64, n, output_stride, x_strides, weight_strides, bias_strides,
-    K: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
-    STAGED: tl.constexpr, PARTIAL: tl.constexpr,
+    before, after, staged_x, weights, outputs, rows: tl.int64, n, weight_strides, output_strides,
+    K: tl.constexpr, TILE: tl.constexpr, PROLOGUE: tl.constexpr, EPILOGUE: tl.constexpr,
+    GROUPED: tl.constexpr, PARTIAL: tl.constexpr,
 ):  # fmt: skip
     """One tile a program. If PARTIAL, the grid's second axis shares out K, and `outputs` takes the
     unfinished products, each as (splits, rows, n), for `finish_partials`."""
-    row_tile, column_tile = _locate(tl.program_id(0), rows, n, TILE)
+    index, group = tl.program_id(0), tl.cast(0, tl.int64)
+    if GROUPED:
+        tiles = (tl.cdiv(rows, TILE.m) * tl.cdiv(n, TILE.n)).to(tl.int32)
+        index, group = index % tiles, (index // tiles).to(tl.int64)
+    row_tile, column_tile = _locate(index, rows, n, TILE)
     down, across = span(row_tile, TILE.m, rows, False), span(column_tile, TILE.n, n, TILE.whole_n)
 
     first, stride = (tl.program_id(1), tl.num_programs(1)) if PARTIAL else (0, 1)
-    RUN: tl.constexpr = steps_in_run(K, TILE.k, x.dtype.element_ty, TILE.arithmetic)
-    running = _accumulators(len(weights), TILE, outputs[0].dtype.element_ty)
+    STAGED: tl.constexpr = staged_x is not None
+    RUN: tl.constexpr = TILE.run
+    running = _accumulators(len(weights), TILE)
     earlier = running
     for step in range(first, (K + TILE.k - 1) // TILE.k, stride):
-        a = _load_operand(x, x_strides, down, step, K, TILE, STAGED)
+        inner = span(step, TILE.k, K, K % TILE.k == 0)
+        if STAGED:
+            a = _load_operand(staged_x, weight_strides[0], group, down, inner, K, TILE, True)
+        else:
+            a = operand(PROLOGUE((), before, group, down, inner), TILE.dtype, TILE.arithmetic)
         updated = ()
         for branch in tl.static_range(len(weights)):
-            b = _load_operand(weights[branch], weight_strides[branch], across, step, K, TILE, STAGED)
-            updated += (multiply_add(a, transposed(b), running[branch], TILE.arithmetic),)
+            b = _load_operand(weights[branch], weight_strides[branch], group, across, inner, K, TILE, STAGED)
+            sums = multiply_add(a, transposed(b), running[branch], TILE.arithmetic)
+            updated += (finished(sums) if TILE.computes_operand else sums,)
         running = updated
         if RUN > 0 and (step // stride + 1) % RUN == 0:
             running, earlier = end_run(running, earlier)
@@ -109,23 +118,14 @@ def tiled_layer(
         products += (total(running[branch], TILE.arithmetic),)
     if PARTIAL:
         for branch in tl.static_range(len(weights)):
-            store(outputs[branch] + tl.cast(first, tl.int64) * rows * n, products[branch], down, across, n)
+            store(outputs[branch] + tl.cast(first, tl.int64) * rows * n, products[branch], down, across, n, 1)
     else:
-        _finish_and_store(products, biases, bias_strides, outputs, down, across, output_stride, ACTIVATION)
+        _finish_and_store(products, after, outputs, output_strides, group, down, across, EPILOGUE)
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
 def finish_partials(
-    partials,
-    biases,
-    outputs,
-    rows: tl.int64,
-    splits,
-    n,
-    output_stride,
-    bias_strides,
-    BLOCK: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    call, partials, outputs, rows: tl.int64, splits, n, output_strides, BLOCK: tl.constexpr, EPILOGUE: tl.constexpr
 ):
     """Add the partial products in a fixed order, so that every run gives the same bits."""
     down, across = span(tl.program_id(0), 1, rows, True), span(tl.program_id(1), BLOCK, n, False)
@@ -136,15 +136,15 @@ def finish_partials(
         for group in range(tl.cdiv(splits, PARTIAL_LANES)):
             lanes += load(row, span(group, PARTIAL_LANES, splits, False), across, rows * n, 1)
         products += (tl.sum(lanes, 0, keep_dims=True),)
-    _finish_and_store(products, biases, bias_strides, outputs, down, across, output_stride, ACTIVATION)
+    _finish_and_store(products, call, outputs, output_strides, 0, down, across, EPILOGUE)
 
 
 @triton.jit
 def _fetch_operand(matrix, outer, inner, K: tl.constexpr, TILE: tl.constexpr):
-    operand = ()
+    parts = ()
     for piece in tl.static_range(3 if TILE.arithmetic == "split" else 1):
-        operand += (matrix.load([outer, inner + piece * K]),)
-    return operand
+        parts += (matrix.load([outer, inner + piece * K]),)
+    return parts
 
 
 @triton.jit
@@ -159,8 +159,8 @@ def _halves(tiles):
 
 @triton.jit(do_not_specialize=["rows"])
 def persistent_layer(
-    x, y, first_sum, second_sum, weight, up_weight, biases, rows, n, bias_strides,
-    K: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr, IN_BY_OUT: tl.constexpr,
+    call, x, y, second_y, third_y, weight, up_weight, rows, n,
+    K: tl.constexpr, TILE: tl.constexpr, EPILOGUE: tl.constexpr, IN_BY_OUT: tl.constexpr,
 ):  # fmt: skip
     """Each program walks over tiles, and loads for the next one while it finishes the last.
 
@@ -169,15 +169,15 @@ def persistent_layer(
     """
     weights = (weight,) if up_weight is None else (weight, up_weight)
     outputs = (
-        (y,) if first_sum is None else (y, first_sum) if second_sum is None else (y, first_sum, second_sum)
+        (y,) if second_y is None else (y, second_y) if third_y is None else (y, second_y, third_y)
     )
-    RUN: tl.constexpr = steps_in_run(K, TILE.k, y.dtype, TILE.arithmetic)
+    RUN: tl.constexpr = TILE.run
     tiles = tl.cdiv(rows, TILE.m) * tl.cdiv(n, TILE.n)
     # The epilogue counts tiles by itself: a value shared with the loads would stall their pipeline.
-    finished = tl.program_id(0) - tl.num_programs(0)
+    done = tl.program_id(0) - tl.num_programs(0)
     for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         row_tile, column_tile = _locate(index, rows, n, TILE)
-        running = _accumulators(len(weights), TILE, y.dtype)
+        running = _accumulators(len(weights), TILE)
         earlier = running
         for step in range((K + TILE.k - 1) // TILE.k):
             a = _fetch_operand(x, row_tile * TILE.m, step * TILE.k, K, TILE)
@@ -197,11 +197,11 @@ def persistent_layer(
             running = end_run(running, earlier)[1]
 
         # Storing in halves frees the shared memory for another pipeline stage.
-        finished += tl.num_programs(0)
-        row_tile, column_tile = _locate(finished, rows, n, TILE)
-        halves = _halves(running)
+        done += tl.num_programs(0)
+        row_tile, column_tile = _locate(done, rows, n, TILE)
+        halves, down = _halves(running), span(row_tile, TILE.m, rows, False)
         for half in tl.static_range(2):
             across = span(2 * column_tile + half, TILE.n // 2, n, TILE.whole_n)
-            results = finish(halves[half], biases, bias_strides, across, ACTIVATION, y.dtype)
+            results = EPILOGUE(halves[half], call, 0, down, across)
             for at in tl.static_range(len(outputs)):
-                outputs[at].store([row_tile * TILE.m, across[0].to(tl.int32)], cast(results[at], y.dtype))
+                outputs[at].store([row_tile * TILE.m, across[0].to(tl.int32)], cast(results[at], outputs[at].dtype))

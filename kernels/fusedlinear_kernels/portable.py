@@ -41,6 +41,8 @@ def cast(value, DTYPE: tl.constexpr):
     """To any floating type, rounding to nearest even."""
     if value.dtype == DTYPE:
         result = value
+    elif tl.int8 == DTYPE or tl.int1 == DTYPE:  # a truth value
+        result = (widen(value) != 0).to(DTYPE)
     elif INTERPRETED and tl.bfloat16 == DTYPE:
         wide = widen(value)
         bits = tl.where(wide == wide, round_bits(wide, 16).to(tl.int32, bitcast=True) >> 16, 0x7FFF)
@@ -90,6 +92,18 @@ def packed(value):
     return value
 
 
+@triton.jit
+def finished(sums):
+    """The same sums, once their product is complete.
+
+    Triton would leave it running into a loop's next turn. If its left operand is in registers, Hopper
+    assemblers before 13.3 may then overwrite that operand (Triton issue 9433).
+    """
+    if not INTERPRETED:
+        sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
+    return sums
+
+
 if INTERPRETED:
 
     def _through_numpy(function):
@@ -119,13 +133,26 @@ if INTERPRETED:
         reduced = np.arcsin((np.cos if cosine else np.sin)(angle.astype(np.float64))) * scale
         return np.where(abs(angle) > limit, reduced.astype(np.float32), angle)
 
-    tanh, expm1, log1p = map(_through_numpy, (np.tanh, np.expm1, np.log1p))
+    def _of_two_tiles(function):
+        return lambda a, b: _through_numpy(function)(a, b.handle.data)
+
+    precise_tanh, sinh, cosh = map(_through_numpy, (np.tanh, np.sinh, np.cosh))
+    atan, asinh, atanh = map(_through_numpy, (np.arctan, np.arcsinh, np.arctanh))
+    exp, exp2, expm1 = map(_through_numpy, (np.exp, np.exp2, np.expm1))
+    log, log2, log10, log1p = map(_through_numpy, (np.log, np.log2, np.log10, np.log1p))
+    sqrt, rsqrt, rint = map(_through_numpy, (np.sqrt, lambda z: 1 / np.sqrt(z), np.rint))
+    tile_power, tile_atan2 = map(_of_two_tiles, (np.power, np.arctan2))
     # Tests meet the whole of each instruction's documented error.
     hardware_exp2, hardware_reciprocal = _within_ulps(np.exp2, 2), _within_ulps(np.reciprocal, 1)
     hardware_sin = _through_numpy(lambda z: np.sin(z * np.float32(1 - 2.0**-23)) + np.float32(2.0**-20.5))
     hardware_tanh = _through_numpy(lambda z: np.tanh(z) * np.float32(1 - 2.0**-11))
 else:
-    tanh, expm1, log1p = libdevice.tanh, libdevice.expm1, libdevice.log1p
+    precise_tanh, sinh, cosh = libdevice.tanh, libdevice.sinh, libdevice.cosh
+    atan, asinh, atanh = libdevice.atan, libdevice.asinh, libdevice.atanh
+    exp, exp2, expm1 = libdevice.exp, libdevice.exp2, libdevice.expm1
+    log, log2, log10, log1p = libdevice.log, libdevice.log2, libdevice.log10, libdevice.log1p
+    sqrt, rsqrt, rint = tl.sqrt, libdevice.rsqrt, libdevice.rint
+    tile_power, tile_atan2 = libdevice.pow, libdevice.atan2
 
     @triton.jit
     def reduce_large_angles(angle, LIMIT: tl.constexpr, COSINE: tl.constexpr, SCALE: tl.constexpr):

@@ -1,4 +1,4 @@
-"""A pass that turns x and the weights into aligned operands, so that the matmul's inner loop stays plain."""
+"""A pass that turns a layer's input and weights into aligned operands, so that the matmul's loop stays plain."""
 
 import triton
 import triton.language as tl
@@ -7,31 +7,37 @@ from fusedlinear_kernels.tiles import load, pieces, span, store
 
 
 @triton.jit
-def _stage_block(source, target, block, rows, strides, K: tl.constexpr, PADDED_K: tl.constexpr,
-                 BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ARITHMETIC: tl.constexpr):  # fmt: skip
+def _spans(block, rows, K: tl.constexpr, PADDED_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr):
+    """A block's rows, its columns in the source, and its columns in the target."""
     steps = (PADDED_K + BLOCK_K - 1) // BLOCK_K
-    down = span(block // steps, BLOCK_M, rows, False)
-    tile = load(source, down, span(block % steps, BLOCK_K, K, K % BLOCK_K == 0), strides[0], strides[1])
-    operand = pieces(tile, ARITHMETIC)
+    inner = span(block % steps, BLOCK_K, K, K % BLOCK_K == 0)
     across = span(block % steps, BLOCK_K, PADDED_K, PADDED_K % BLOCK_K == 0)
-    for piece in tl.static_range(len(operand)):
-        store(target + piece * PADDED_K, operand[piece], down, across, len(operand) * PADDED_K)
+    return span(block // steps, BLOCK_M, rows, False), inner, across
+
+
+@triton.jit
+def _store_pieces(target, tile, down, across, PADDED_K: tl.constexpr, ARITHMETIC: tl.constexpr):
+    parts = pieces(tile, ARITHMETIC)
+    for piece in tl.static_range(len(parts)):
+        store(target + piece * PADDED_K, parts[piece], down, across, len(parts) * PADDED_K, 1)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def stage(
-    x, weights, staged_x, staged_weights, rows: tl.int64, n, x_strides, weight_strides,
-    K: tl.constexpr, PADDED_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ARITHMETIC: tl.constexpr,
+    call, weights, staged_x, staged_weights, rows: tl.int64, n, weight_strides,
+    K: tl.constexpr, PADDED_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ARITHMETIC: tl.constexpr,
+    PROLOGUE: tl.constexpr,
 ):  # fmt: skip
     """A staged row is its pieces side by side, each padded with zeros to PADDED_K."""
     block = tl.program_id(0)
     weight_blocks = tl.cdiv(n, BLOCK_M) * ((PADDED_K + BLOCK_K - 1) // BLOCK_K)
     if block >= len(weights) * weight_blocks:
-        block -= len(weights) * weight_blocks
-        _stage_block(x, staged_x, block, rows, x_strides, K, PADDED_K, BLOCK_M, BLOCK_K, ARITHMETIC)
+        down, inner, across = _spans(block - len(weights) * weight_blocks, rows, K, PADDED_K, BLOCK_M, BLOCK_K)
+        _store_pieces(staged_x, PROLOGUE((), call, 0, down, inner), down, across, PADDED_K, ARITHMETIC)
     else:
+        down, inner, across = _spans(block % weight_blocks, n, K, PADDED_K, BLOCK_M, BLOCK_K)
         for branch in tl.static_range(len(weights)):
             if block // weight_blocks == branch:
-                _stage_block(weights[branch], staged_weights[branch], block % weight_blocks, n,
-                             weight_strides[branch], K, PADDED_K, BLOCK_M, BLOCK_K, ARITHMETIC)  # fmt: skip
+                strides = weight_strides[branch]
+                tile = load(weights[branch], down, inner, strides[1], strides[2])
+                _store_pieces(staged_weights[branch], tile, down, across, PADDED_K, ARITHMETIC)

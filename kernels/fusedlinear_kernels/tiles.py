@@ -7,6 +7,7 @@ An operand is a tuple of pieces that sum to a tile. ARITHMETIC says how operands
     "tf32"    one float32 piece rounded to TF32, on tensor cores
     "split"   float32 as three bfloat16 pieces, on tensor cores at float32 accuracy
     "vector"  one row of one piece, on plain multiply-add units
+    "scalar"  tiles one column wide times single weights, on the same units; the generator writes these out
 """
 
 import triton
@@ -24,22 +25,42 @@ from fusedlinear_kernels.portable import (
 LARGEST_TF32 = tl.constexpr(3.4011621342146535e38)
 INFINITY_TO_ONE = tl.constexpr(0x40000000)  # the one bit in which they differ
 
-# Each addition to an accumulator rounds at the size of the whole sum, so a long sum is made in RUNS runs.
-RUNS = tl.constexpr(16)
-LONGEST_SPLIT_SUM = tl.constexpr(2048)  # terms in one run; the accumulator takes them 32 or more at a time
-LONGEST_PLAIN_SUM = tl.constexpr(256)  # here it takes them one by one
+
+
+@triton.jit
+def columns(start, SIZE: tl.constexpr, stop, WHOLE: tl.constexpr):
+    """SIZE positions of an axis that ends at `stop`. WHOLE promises that all are inside, and saves the mask."""
+    start = tl.cast(start, tl.int64)
+    positions = tl.arange(0, SIZE)
+    if WHOLE:
+        inside = tl.full((SIZE,), 1, tl.int1)
+    else:
+        inside = positions < tl.minimum(-start + stop, SIZE).to(tl.int32)
+    return start, positions, inside
 
 
 @triton.jit
 def span(block, BLOCK: tl.constexpr, size, WHOLE: tl.constexpr):
-    """The `block`th BLOCK positions of an axis. WHOLE promises that all are inside, and saves the mask."""
-    start = tl.cast(block, tl.int64) * BLOCK
-    positions = tl.arange(0, BLOCK)
-    if WHOLE:
-        inside = tl.full((BLOCK,), 1, tl.int1)
-    else:
-        inside = positions < tl.minimum(-start + size, BLOCK).to(tl.int32)
-    return start, positions, inside
+    """The `block`th BLOCK positions of an axis."""
+    return columns(tl.cast(block, tl.int64) * BLOCK, BLOCK, size, WHOLE)
+
+
+@triton.jit
+def gathered(positions, inside):
+    """The span of any positions."""
+    return tl.cast(0, tl.int64), positions, inside
+
+
+@triton.jit
+def lane_bits(words, SIZE: tl.constexpr):
+    """A truth value for each lane, from the word of 16 bits that it shares with its neighbours."""
+    lanes = tl.arange(0, SIZE)
+    return ((lanes * 0 + words) >> (lanes % 16)) & 1 != 0
+
+
+@triton.jit
+def first_column(tile):
+    return tl.sum(tl.where(tl.arange(0, tile.shape[1])[None, :] == 0, tile, 0.0), 1, keep_dims=True)
 
 
 @triton.jit
@@ -59,8 +80,8 @@ def load(matrix, down, across, stride_down, stride_across):
 
 
 @triton.jit
-def store(matrix, tile, down, across, stride_down):
-    addresses = _addresses(matrix, down, across, stride_down, 1)
+def store(matrix, tile, down, across, stride_down, stride_across):
+    addresses = _addresses(matrix, down, across, stride_down, stride_across)
     tl.store(addresses, cast(tile, matrix.dtype.element_ty), down[2][:, None] & across[2][None, :])
 
 
@@ -81,20 +102,25 @@ def pieces(tile, ARITHMETIC: tl.constexpr):
         rest = finite - from_bfloat16_in_pairs(high)
         middle = to_bfloat16_in_pairs(rest, False)
         low = tl.where(infinite, finite * float("inf"), rest - from_bfloat16_in_pairs(middle))
-        operand = (high, middle, to_bfloat16_in_pairs(low, False))
+        parts = (high, middle, to_bfloat16_in_pairs(low, False))
     elif ARITHMETIC == "tf32":
         # Tensor cores would truncate, which more than doubles the error.
-        operand = (tl.where(tl.abs(tile) < LARGEST_TF32, round_bits(tile, 13), tile),)
+        parts = (tl.where(tl.abs(tile) < LARGEST_TF32, round_bits(tile, 13), tile),)
     else:
-        operand = (tile,)
-    return operand
+        parts = (tile,)
+    return parts
 
 
 @triton.jit
-def transposed(operand):
+def operand(tile, DTYPE: tl.constexpr, ARITHMETIC: tl.constexpr):
+    return pieces(cast(tile, DTYPE), ARITHMETIC)
+
+
+@triton.jit
+def transposed(parts):
     result = ()
-    for piece in tl.static_range(len(operand)):
-        result += (tl.trans(operand[piece]),)
+    for piece in tl.static_range(len(parts)):
+        result += (tl.trans(parts[piece]),)
     return result
 
 
@@ -122,19 +148,6 @@ def multiply_add(a, b, running, ARITHMETIC: tl.constexpr):
     else:
         running = dot(a[0], b[0], running, "tf32" if ARITHMETIC == "tf32" else "ieee")
     return running
-
-
-@triton.constexpr_function
-def steps_in_run(terms, step_terms, dtype, arithmetic):
-    """How many steps of a sum go between calls of `end_run`, or 0 if one run is accurate enough.
-
-    Coarser types lose more in their own rounding, and "vector" keeps many short sums side by side.
-    """
-    if arithmetic == "split":
-        is_long = terms > LONGEST_SPLIT_SUM.value
-    else:
-        is_long = arithmetic == "native" and dtype.primitive_bitwidth > 16 and terms > LONGEST_PLAIN_SUM.value
-    return -(-terms // (step_terms * RUNS.value)) if is_long else 0
 
 
 @triton.jit

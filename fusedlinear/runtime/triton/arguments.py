@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from operator import itemgetter
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from fusedlinear.network.activations import IDENTITY, Activation
+from fusedlinear.network.activations import Activation
 from fusedlinear.planning.problem import Layout, Problem
-from fusedlinear_kernels import activations, epilogue
+from fusedlinear.runtime.problems import torch_dtype
+from fusedlinear_kernels import activations
 
 # Up to here a layer's width is compiled in, so that a width like 24 still gets wide stores.
 # Wider layers share their kernels, and the self-check can use a narrow stand-in.
 FIXED_WIDTH = 256
-
-
-def torch_dtype(name: str) -> torch.dtype:
-    return getattr(torch, name)
 
 
 def accumulator_dtype(name: str) -> torch.dtype:
@@ -36,23 +31,39 @@ def strides_argument(layout: Layout, width: int) -> tuple[Any, ...]:
     return (tl.constexpr(width), 1) if layout.strides == (width, 1) else layout.strides
 
 
-def device_activation(activation: Activation) -> epilogue.Activation:
-    """The device functions of an activation's elementwise part."""
-    name, scalars = part = activation if activation.kind.elementwise else IDENTITY
-    functions = getattr(activations, name), getattr(activations, f"{name}_backward")
-    return epilogue.Activation(*functions, scalars, part.kind.saves or "")
+def device_activation(activation: Activation) -> activations.Activation:
+    functions = getattr(activations, activation.name), getattr(activations, f"{activation.name}_backward")
+    return activations.Activation(*functions, activation.kind.saves or "")
 
 
-def pickers(problem: Problem) -> list[Callable[[tuple[Any, ...]], Any]]:
-    """Two functions that take a tuple of the weights, and of the biases, from `(*parameters, None)`."""
-    weights, biases = zip(*problem.spec.pairs(range(2 * len(problem.layers))), strict=True)
-    if len(weights) == 1:
-        return [itemgetter(slice(0, 1)), itemgetter(slice(1, 2))]
-    return [itemgetter(*weights), itemgetter(*[-1 if at is None else at for at in biases])]
+def scalars_argument(activation: Activation, dtype: str) -> tuple[Any, ...]:
+    """Passed, so that a new value causes no compile. Triton passes only 32 bits, which float64 cannot use."""
+    return tuple(map(tl.constexpr, activation.scalars)) if dtype == "float64" else activation.scalars
 
 
-def new_rows(x: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-    """An output with x's leading shape. It is never a view, which autograd would not let the user edit."""
-    if x.dim() == 2:
-        return x.new_empty(rows, width, dtype=dtype)
-    return x.new_empty(*x.shape[:-1], width, dtype=dtype)
+class Outputs:
+    """Call with the first input for the number of rows in a group, and the network's outputs, yet unwritten.
+
+    An output is never a view, which autograd would not let the user edit.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        outputs = problem.network.outputs
+        self.dtypes = [torch_dtype(problem.dtypes[at]) for at in outputs]
+        self._forms = list(zip([problem.widths[at] for at in outputs], self.dtypes, strict=True))
+        self._problem, self._width, self._is_plain = problem, problem.widths[0], problem.shape is None
+
+    def __call__(self, x: Tensor) -> tuple[int, list[Tensor]]:
+        if not self._is_plain:
+            return self._problem.rows, [self._shaped(x, *form) for form in self._forms]
+        rows = x.numel() // self._width
+        if x.dim() == 2:
+            return rows, [x.new_empty(rows, width, dtype=dtype) for width, dtype in self._forms]
+        return rows, [x.new_empty(*x.shape[:-1], width, dtype=dtype) for width, dtype in self._forms]
+
+    def _shaped(self, x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+        axis, shape = self._problem.network.axis, list(self._problem.shape or ())
+        shape[axis] = width
+        is_channels_last = axis == -3 and len(shape) == 4 and self._problem.order[-1] == "features"
+        memory = torch.channels_last if is_channels_last else torch.contiguous_format
+        return torch.empty(shape, dtype=dtype, device=x.device, memory_format=memory)

@@ -12,6 +12,7 @@ from fusedlinear.runtime.triton.arguments import (
     FIXED_WIDTH,
     accumulator_dtype,
     device_activation,
+    scalars_argument,
     strides_argument,
     width_argument,
 )
@@ -40,7 +41,7 @@ class DerivativeRunner:
         self.most_groups = cdiv(PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors, self.column_blocks)
         strides = strides_argument(grad, n) if n <= FIXED_WIDTH else grad.strides
         block = constant((self.block_rows, columns))
-        self.tail = (width_argument(n), strides, block, constant(device_activation(activation)))
+        self.tail = (width_argument(n), strides, scalars_argument(activation, grad.dtype), block, constant(device_activation(activation)))
         self.kernel = Kernel(derivative.sum_gradients, device, 4, roomy=True)
 
     def __call__(self, grad: Tensor, saved: Sequence[Tensor]) -> list[Tensor | None]:

@@ -27,6 +27,7 @@ MOST_WARPS = 48  # that every supported multiprocessor can hold
 TENSOR_MEMORY_COLUMNS = 512
 
 HOPPER, BLACKWELL = 90, 100
+FIRST_TRITON_FOR_BLACKWELL = (3, 8)
 # Earlier assemblers can give Hopper's matrix instructions descriptors from unwritten or stale registers.
 FIRST_SOUND_ASSEMBLER = (12, 9)
 
@@ -38,6 +39,11 @@ _COMPILING = threading.RLock()
 
 class KernelError(RuntimeError):
     """A kernel could not be compiled or loaded, or gave a wrong result."""
+
+    @property
+    def lacks_resources(self) -> bool:
+        """Whether it needs more shared memory or tensor memory than the GPU has."""
+        return isinstance(self.__cause__, triton.OutOfResources)
 
 
 @functools.cache
@@ -53,15 +59,10 @@ def device_facts(device: torch.device) -> Device:
             raise KernelError(f"x is on {device}, and Triton runs on CUDA tensors")
         properties = driver.active.utils.get_device_properties(driver.active.get_current_device())
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"sm_{target.arch}"
-    return Device(
-        name,
-        target.arch,
-        properties["multiprocessor_count"],
-        properties["max_shared_mem"],
-        # Old releases address TMA loads to a cluster, which sm_120 emulates with gigabytes of memory.
-        emulates_tma=target.arch // 10 == 12 and VERSION.startswith("3.6."),
-        hoards_tensor_memory=target.arch // 10 == 10 and VERSION.startswith(("3.6.", "3.7.")),
-    )
+    if target.arch >= BLACKWELL and _release(".".join(VERSION.split(".")[:2])) < FIRST_TRITON_FOR_BLACKWELL:
+        # Older releases run out of tensor memory on sm_100, and emulate TMA on sm_120.
+        raise KernelError(f"{name} needs Triton 3.8 or later, and this is {VERSION}")
+    return Device(name, target.arch, properties["multiprocessor_count"], properties["max_shared_mem"])
 
 
 def on_device(device: torch.device) -> torch.cuda.device:
@@ -135,6 +136,13 @@ class Kernel:
         if not self._wave:
             self._compile(arguments)
         return self._wave
+
+    def spilled_bytes(self, arguments: tuple[Any, ...]) -> int:
+        """Of a thread's registers, as the assembler has found."""
+        if INTERPRETED:
+            return 0
+        self._compile(arguments)
+        return 4 * self._compiled.n_spills
 
     def _first_launch(self, grid_x: int, grid_y: int, arguments: tuple[Any, ...]) -> None:
         if INTERPRETED:

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fusedlinear.planning.plans import LayerStep, operand_dtype, piece_count
-from fusedlinear.planning.problem import Device, Problem, cdiv
+from fusedlinear.planning.plans import LayerStep, operand_dtype, piece_count, steps_in_run
+from fusedlinear.planning.problem import Device, Layout, Problem, cdiv
+from fusedlinear.planning.resources import WARPGROUP_ROWS
+from fusedlinear.runtime.problems import torch_dtype
 from fusedlinear.runtime.torch_ops import cast
+from fusedlinear.runtime.triton import layer_source
 from fusedlinear.runtime.triton.arguments import (
     FIXED_WIDTH,
+    Outputs,
     accumulator_dtype,
-    device_activation,
-    new_rows,
-    pickers,
     strides_argument,
-    torch_dtype,
     width_argument,
 )
 from fusedlinear.runtime.triton.driver import Kernel
+from fusedlinear.runtime.triton.source import Arguments
 from fusedlinear_kernels import layer, stage
 from fusedlinear_kernels.constants import constant
 
@@ -31,133 +32,172 @@ STAGE_BLOCK = (32, 64)  # 16 elements a thread: enough loads in flight, few enou
 FINISH_BLOCK = 256
 
 
+class Block(NamedTuple):
+    """The part of a layer's output that one launch makes, and the tensors as they lie from its corner."""
+
+    rows: int
+    columns: int
+    before: tuple[Any, ...]  # what the prologue is given
+    after: tuple[Any, ...]  # and the epilogue
+    x: Tensor | None  # the matrix that TMA loads, or the staged one
+    weights: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+def _with_group(layout: Layout, strides: tuple[Any, ...]) -> tuple[Any, ...]:
+    return layout.group_stride or tl.constexpr(0), *strides
+
+
+def _moved(tensor: Tensor, layout: Layout, rows: int, columns: int) -> Tensor:
+    """A tensor that starts so many rows and columns further on. Only its address is of use."""
+    if not layout.strides:
+        return tensor
+    offset = rows * layout.strides[0] + columns * layout.strides[1]
+    return tensor.as_strided((1, 1), layout.strides, tensor.storage_offset() + offset)
+
+
 class LayerRunner:
-    """Call with x and the parameters for (output, *kept sums)."""
+    """Call with the network's tensors for its outputs."""
 
     def __init__(self, problem: Problem, step: LayerStep, device: Device) -> None:
-        self.needs_cast, problem = problem.needs_cast, problem.after_cast()
-        first = problem.layers[0]
-        self.problem, self.step = problem, step
-        self.k, self.n, self.dtype = first.inputs, first.outputs, torch_dtype(problem.dtype)
-        self.softmax = None if first.activation.kind.elementwise else first.activation
+        self._casts, problem = problem.casts, problem.after_cast()
+        self._problem, self._step, self._outputs = problem, step, Outputs(problem)
+        first = problem.products[0]
+        self._k, self._n, self._dtype = first.inputs, first.outputs, torch_dtype(problem.dtype)
+        self._x = None if problem.has_prologue else first.read
+        self._weights = [each.weight for each in problem.products]
+        self._largest_pass = step.largest_pass(problem)
 
-        self.width, self.largest_pass = width_argument(self.n), step.largest_pass(problem)
-        self.activation = constant(device_activation(first.activation))
-        self.tile = constant(layer.Tile(step.m, step.n, step.k, step.arithmetic, self.n % step.n == 0))
-        self.bias_strides = tuple(each.bias.strides[0] if each.bias else 1 for each in problem.layers)
-        self.given_strides = (
-            strides_argument(problem.x, self.k),
-            tuple(strides_argument(each.weight, self.k) for each in problem.layers),
-        )
-        self.inner, self.strides = self.k, self.given_strides
+        self._before, self._after = Arguments(problem), Arguments(problem)
+        self._prologue = layer_source.prologue(problem, self._before, STAGE_BLOCK[1] if step.staged else step.k)
+        self._epilogue = layer_source.epilogue(problem, self._after)
+        self.source = (self._prologue, self._epilogue)
+
+        layouts = [problem.layouts[at] for at in self._weights]
+        self._given_strides = tuple(_with_group(each, strides_argument(each, self._k)) for each in layouts)
+        self._inner, self._weight_strides = self._k, self._given_strides
         if step.staged:
-            self.inner = step.padded_inputs(problem)
-            self.line = piece_count(step.arithmetic) * self.inner
-            dense = (tl.constexpr(self.line), 1)
-            self.strides = (dense, (dense,) * len(problem.layers))
+            self._inner = step.padded_inputs(problem)
+            self._line = piece_count(step.arithmetic) * self._inner
+            self._weight_strides = ((tl.constexpr(0), tl.constexpr(self._line), 1),) * len(layouts)
+        self._result = problem.result_layout(problem.network.outputs[0])
+        is_plain = self._result.strides == (self._n, 1)
+        self._output_strides = _with_group(self._result, (width_argument(self._n), 1) if is_plain else self._result.strides)
 
-        self.stage = Kernel(stage.stage, device, 4)
+        is_converted = problem.has_prologue or step.arithmetic == "tf32" or problem.dtypes[first.read] != problem.dtype
+        tile = layer.Tile(
+            m=step.m,
+            n=step.n,
+            k=step.k,
+            arithmetic=step.arithmetic,
+            whole_n=self._n % step.n == 0,
+            dtype=getattr(tl, problem.dtype),
+            computes_operand=is_converted and not step.staged and step.m >= WARPGROUP_ROWS and step.arithmetic != "split",
+            run=steps_in_run(self._inner, step.k, problem.dtype, step.arithmetic),
+        )
+        self._tile = constant(tile)
+        self._stage_kernel = Kernel(stage.stage, device, 4)
         function = layer.persistent_layer if step.tma else layer.tiled_layer
         # With four warps, two programs fit whatever registers they take.
-        self.main = Kernel(function, device, step.warps, step.stages, roomy=step.warps <= 4 and step.m > 1)
-        self.finish = Kernel(layer.finish_partials, device, 2)
+        self._kernel = Kernel(function, device, step.warps, step.stages, roomy=step.warps <= 4 and step.m > 1)
+        self._finish_kernel = Kernel(layer.finish_partials, device, 2)
+        self._form = self._persistent if step.tma else self._split if step.splits > 1 else self._tiled
 
-        self.weights, self.biases = pickers(problem)
-        self.tiled_tail: tuple[Any, ...] = (
-            self.width, *self.strides, self.bias_strides, self.inner, self.tile, self.activation,
-            step.staged, step.splits > 1,
-        )  # fmt: skip
-        self.form = self._persistent if step.tma else self._split if step.splits > 1 else self._tiled
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self._casts:
+            tensors = [cast(each, self._dtype) if at in self._casts else each for at, each in enumerate(tensors)]
+        rows, outputs = self._outputs(tensors[0])
+        if self._step.launches > 1 and (rows > self._largest_pass.rows or len(self._largest_pass.outputs) > 1):
+            self._in_passes(tensors, outputs, rows)
+            return outputs
+        block = Block(
+            rows,
+            self._n,
+            self._before.call(tensors),
+            self._after.call(tensors),
+            None if self._x is None else tensors[self._x],
+            tuple([tensors[at] for at in self._weights]),
+            tuple(outputs),
+        )
+        if self._step.staged:
+            block = self._stage(block, *self._scratch(outputs[0], rows, self._n), self._n)
+        self._form(block)
+        return outputs
 
-    def __call__(self, x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self.needs_cast:
-            x, *params = [cast(tensor, self.dtype) for tensor in (x, *params)]
-        rows, flat = x.numel() // self.k, (*params, None)
-        outputs: tuple[Tensor, ...] = (new_rows(x, rows, self.n, self.dtype),)
-        if self.problem.keep_sums:
-            outputs += tuple(torch.empty_like(outputs[0]) for _ in self.problem.layers)
-        weights, biases = self.weights(flat), self.biases(flat)
-        if self.step.launches > 1 and (rows > self.largest_pass.rows or len(self.largest_pass.outputs) > 1):
-            self._in_passes(x.view(rows, self.k), weights, biases, [y.view(rows, self.n) for y in outputs])
-        else:
-            if self.step.staged:
-                staged = self._scratch(x, rows, self.n)
-                self._stage(x, weights, *staged, rows, self.n)
-                x, weights = staged
-            self.form(x, weights, biases, outputs, rows, self.n)
-        return outputs if self.softmax is None else (self.softmax.apply(outputs[0]),)
-
-    def _in_passes(self, x: Tensor, weights: Any, biases: Any, outputs: Sequence[Tensor]) -> None:
+    def _in_passes(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> None:
         """A block of the output at a time, so that scratch memory stays within its bound."""
-        most_rows, parts = self.largest_pass
-        if self.step.staged:
-            staged = self._scratch(x, min(len(x), most_rows), max(map(len, parts)))
+        (most_rows, parts), problem = self._largest_pass, self._problem
+        if self._step.staged:
+            scratch = self._scratch(outputs[0], min(rows, most_rows), max(map(len, parts)))
         # Kernels compile for the first width that they meet, and only the last part's may be uneven.
         for part in reversed(parts):
-            n, columns = len(part), slice(part.start, part.stop)
-            part_weights = tuple([weight[columns] for weight in weights])
-            part_biases = tuple([None if bias is None else bias[columns] for bias in biases])
-            for start in range(0, len(x), most_rows):
-                block = x[start : start + most_rows]
-                rows, operands = len(block), (block, part_weights)
-                if self.step.staged:
+            weights = tuple([_moved(tensors[at], problem.layouts[at], part.start, 0) for at in self._weights])
+            for start in range(0, rows, most_rows):
+                before, after = list(tensors), list(tensors)
+                for at in self._before.tensors:
+                    before[at] = _moved(tensors[at], problem.layouts[at], start, 0)
+                for at in self._after.tensors:
+                    after[at] = _moved(tensors[at], problem.layouts[at], start, part.start if problem.widths[at] > 1 else 0)
+                targets = tuple([_moved(y, self._result, start, part.start) for y in outputs])
+                calls = self._before.call(before), self._after.call(after)
+                block = Block(min(most_rows, rows - start), len(part), *calls, None, weights, targets)
+                if self._step.staged:
                     # Staged weights serve every block of rows, but a width that is compiled in cannot be 0.
-                    self._stage(*operands, *staged, rows, 0 if start and self.n > FIXED_WIDTH else n)
-                    operands = staged
-                targets = tuple([y[start : start + rows, columns] for y in outputs])
-                self.form(*operands, part_biases, targets, rows, n)
+                    block = self._stage(block, *scratch, 0 if start and self._n > FIXED_WIDTH else len(part))
+                self._form(block)
 
     def _columns(self, n: int) -> Any:
         """The argument for the `n` outputs of one launch."""
-        return self.width if n == self.n else n
+        return width_argument(n) if n == self._n else n
 
-    def _scratch(self, x: Tensor, rows: int, n: int) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Room for staged x and weights."""
-        dtype = torch_dtype(operand_dtype(self.step.arithmetic, self.problem.dtype))
-        weights = tuple([x.new_empty((n, self.line), dtype=dtype) for _ in self.problem.layers])
-        return x.new_empty((rows, self.line), dtype=dtype), weights
+    def _scratch(self, like: Tensor, rows: int, n: int) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Room for the staged input and weights."""
+        dtype = torch_dtype(operand_dtype(self._step.arithmetic, self._problem.dtype))
+        weights = tuple([like.new_empty((n, self._line), dtype=dtype) for _ in self._weights])
+        return like.new_empty((rows, self._line), dtype=dtype), weights
 
-    def _stage(
-        self, x: Tensor, weights: Any, staged_x: Tensor, staged_weights: Any, rows: int, n: int
-    ) -> None:
-        blocks = cdiv(rows, STAGE_BLOCK[0]) + len(weights) * cdiv(n, STAGE_BLOCK[0])
-        arguments = (x, weights, staged_x, staged_weights, rows, self._columns(n), *self.given_strides)
-        constants = (self.k, self.inner, *STAGE_BLOCK, self.step.arithmetic)
-        self.stage.launch(blocks * cdiv(self.inner, STAGE_BLOCK[1]), 1, arguments + constants)
+    def _stage(self, block: Block, x: Tensor, weights: tuple[Tensor, ...], n: int) -> Block:
+        blocks = cdiv(block.rows, STAGE_BLOCK[0]) + len(weights) * cdiv(n, STAGE_BLOCK[0])
+        arguments = (block.before, block.weights, x, weights, block.rows, self._columns(n), self._given_strides)
+        constants = (self._k, self._inner, *STAGE_BLOCK, self._step.arithmetic, self._prologue)
+        self._stage_kernel.launch(blocks * cdiv(self._inner, STAGE_BLOCK[1]), 1, arguments + constants)
+        return block._replace(x=x, weights=weights)
 
-    def _tiled(self, x: Tensor, weights: Any, biases: Any, outputs: Any, rows: int, n: int) -> None:
-        tiles = cdiv(rows, self.step.m) * cdiv(n, self.step.n)
-        arguments = (x, weights, biases, outputs, rows, self._columns(n), *self.tiled_tail)
-        self.main.launch(tiles, self.step.splits, arguments)
-
-    def _split(self, x: Tensor, weights: Any, biases: Any, outputs: Any, rows: int, n: int) -> None:
-        splits, dtype = self.step.splits, accumulator_dtype(self.problem.dtype)
-        partials = tuple([x.new_empty(splits, rows, n, dtype=dtype) for _ in weights])
-        self._tiled(x, weights, biases, partials, rows, n)
-        arguments = (partials, biases, outputs, rows, splits, self._columns(n), self.width, self.bias_strides)
-        self.finish.launch(rows, cdiv(n, FINISH_BLOCK), (*arguments, FINISH_BLOCK, self.activation))
-
-    def _persistent(self, x: Tensor, weights: Any, biases: Any, outputs: Any, rows: int, n: int) -> None:
-        step = self.step
-        if x.is_cuda:  # a descriptor is encoded by the driver, which needs a context that a new thread lacks
-            torch.cuda.set_device(x.device)
-        in_by_out = not step.staged and not self.problem.layers[0].weight.lines_aligned(1)
-        k = self.line if step.staged else self.k
-        source = TensorDescriptor(
-            x, [rows, k], [k if step.staged else self.problem.x.strides[0], 1], [step.m, step.k]
-        )
-        matrices: list[Any] = [
-            TensorDescriptor(weight, [k, n], [weight.stride(1), 1], [step.k, step.n])
-            if in_by_out
-            else TensorDescriptor(weight, [n, k], [weight.stride(0), 1], [step.n, step.k])
-            for weight in weights
-        ]
-        targets: list[Any] = [
-            TensorDescriptor(y, [rows, n], [self.n, 1], [step.m, step.n // 2]) for y in outputs
-        ]
+    def _tiled(self, block: Block) -> None:
+        step, groups = self._step, self._problem.groups
         arguments = (
-            source, *(*targets, None, None)[:3], *(*matrices, None)[:2], biases, rows, self._columns(n),
-            self.bias_strides, self.inner, self.tile, self.activation, in_by_out,
+            block.before, block.after, block.x if step.staged else None, block.weights, block.outputs, block.rows,
+            self._columns(block.columns), self._weight_strides, self._output_strides,
+            self._inner, self._tile, self._prologue, self._epilogue, groups > 1, step.splits > 1,
+        )  # fmt: skip
+        self._kernel.launch(groups * cdiv(block.rows, step.m) * cdiv(block.columns, step.n), step.splits, arguments)
+
+    def _split(self, block: Block) -> None:
+        splits, rows, n = self._step.splits, block.rows, block.columns
+        dtype = accumulator_dtype(self._problem.dtype)
+        partials = tuple([block.outputs[0].new_empty(splits, rows, n, dtype=dtype) for _ in block.weights])
+        self._tiled(block._replace(outputs=partials))
+        arguments = (block.after, partials, block.outputs, rows, splits, self._columns(n), self._output_strides)
+        self._finish_kernel.launch(rows, cdiv(n, FINISH_BLOCK), (*arguments, FINISH_BLOCK, self._epilogue))
+
+    def _persistent(self, block: Block) -> None:
+        step, layouts, rows, n = self._step, self._problem.layouts, block.rows, block.columns
+        if block.outputs[0].is_cuda:  # the driver encodes a descriptor, in a context that a new thread lacks
+            torch.cuda.set_device(block.outputs[0].device)
+        k = self._line if step.staged else self._k
+        in_by_out = not step.staged and not layouts[self._weights[0]].lines_aligned(1)
+        x_stride = k if step.staged else layouts[self._problem.products[0].read].strides[0]
+        source = TensorDescriptor(block.x, [rows, k], [x_stride, 1], [step.m, step.k])
+        matrices: list[Any] = [
+            TensorDescriptor(weight, [k, n], [layouts[at].strides[1], 1], [step.k, step.n])
+            if in_by_out
+            else TensorDescriptor(weight, [n, k], [k if step.staged else layouts[at].strides[0], 1], [step.n, step.k])
+            for weight, at in zip(block.weights, self._weights, strict=True)
+        ]
+        targets: list[Any] = [TensorDescriptor(y, [rows, n], [self._n, 1], [step.m, step.n // 2]) for y in block.outputs]
+        arguments = (
+            block.after, source, *(*targets, None, None)[:3], *(*matrices, None)[:2], rows, self._columns(n),
+            self._inner, self._tile, self._epilogue, in_by_out,
         )  # fmt: skip
         tiles = cdiv(rows, step.m) * cdiv(n, step.n)
-        self.main.launch(min(tiles, self.main.wave(arguments)), 1, arguments)
+        self._kernel.launch(min(tiles, self._kernel.wave(arguments)), 1, arguments)

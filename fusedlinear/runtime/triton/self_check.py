@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedlinear.network.graph import Network
+from fusedlinear.network.stages import Linear
+from fusedlinear.network.twin import in_dtype, twin_in
 from fusedlinear.planning.problem import Layout, Problem, cdiv
 from fusedlinear.runtime.triton.arguments import FIXED_WIDTH
 
@@ -32,34 +36,81 @@ def small_width(width: int) -> int:
 
 def small_layout(layout: Layout, shape: tuple[int, int], width: int) -> Layout:
     """A layout of `shape` that compiles and loads as `layout` does with rows `width` long."""
-    if layout.strides == (width, 1):
-        return layout._replace(strides=(shape[1], 1))
-    # Strides keep their common factor with 16, and no two elements come to share an address.
+    if not layout.strides:
+        return layout
     strides, spanned = list(layout.strides), 1
+
+    def beyond(stride: int) -> int:
+        """Strides keep their common factor with 16, and no two elements come to share an address."""
+        factor = math.gcd(stride, 16)
+        return stride if stride <= 1 else factor * (2 * cdiv(spanned, 2 * factor) + 1)
+
     for axis in sorted(range(2), key=strides.__getitem__):
-        if strides[axis] > 1:
-            factor = math.gcd(strides[axis], 16)
-            strides[axis] = factor * (2 * cdiv(spanned, 2 * factor) + 1)  # an odd multiple, beyond `spanned`
+        strides[axis] = (shape[1], 1)[axis] if layout.strides == (width, 1) else beyond(strides[axis])
         spanned = max(spanned, strides[axis] * shape[axis])
-    return layout._replace(strides=tuple(strides))
+    group_stride = beyond(max(layout.group_stride, 3)) if layout.group_stride else 0
+    return layout._replace(strides=tuple(strides), group_stride=group_stride)
+
+
+def _congruent(size: int, least: int) -> int:
+    """A small size that is as divisible by 16 as `size`, for the strides that follow from it."""
+    return min(size, least + (size - least) % 16)
 
 
 def small_problem(problem: Problem, rows: int, narrow: bool) -> Problem:
     """A stand-in that compiles to the same kernels. Only a single layer's width can be made `narrow`."""
-    k, layers = problem.layers[0].inputs, problem.layers
+    network, widths = problem.network, list(problem.widths)
     if narrow:
-        n = small_width(layers[0].outputs)
-        layers = tuple(
-            each._replace(outputs=n, weight=small_layout(each.weight, (n, k), k)) for each in layers
-        )
-    return problem._replace(rows=rows, x=small_layout(problem.x, (rows, k), k), layers=layers)
+        layer = problem.products[0]
+        before = {*network.ancestors(layer.read), *(each.weight for each in problem.products)}
+        if not any(before.isdisjoint([value]) and not before.isdisjoint(stage.reads) for value, stage in network.numbered() if not isinstance(stage.op, Linear)):
+            widths = [small_width(width) if at not in before and width == layer.outputs else width for at, width in enumerate(widths)]
+    groups, shape, axis = problem.groups, None, network.axis
+    if problem.shape is not None:
+        is_outermost = problem.order[0] == "groups"
+        rows, groups = _congruent(problem.rows, rows), min(groups, 3) if is_outermost else _congruent(groups, 2)
+        shape = tuple({"groups": groups, "rows": rows, "features": 1}[name] for name in problem.order)
+        axis = problem.order.index("features") - 3
+
+    heights = {each.weight: widths[each.value] for each in problem.products}
+    layouts = [
+        layout
+        if problem.shape is None and at >= network.inputs and not narrow  # its strides are compiled in
+        else small_layout(layout, (heights.get(at, rows), widths[at]), problem.widths[at])
+        for at, layout in enumerate(problem.layouts)
+    ]
+    network = Network.of(network.inputs, network.tensors, network.stages, network.outputs, axis)
+    return replace(problem, network=network, rows=rows, layouts=tuple(layouts), widths=tuple(widths), groups=groups, shape=shape)
+
+
+def as_matrices(problem: Problem, runner: Function) -> Function:
+    """`runner` with each output as one matrix: the rows of each group in turn."""
+    if problem.shape is None:
+        return runner
+    axes = [problem.order.index(name) for name in ("groups", "rows", "features")]
+    return lambda tensors: [y.permute(axes).flatten(0, 1) for y in runner(tensors)]  # type: ignore[union-attr]
+
+
+def forward_twin(problem: Problem) -> Function:
+    """The twin of `as_matrices`, in the dtype of the tensors that it is given."""
+    network = problem.network
+    network = Network.of(network.inputs, network.tensors, network.stages, network.outputs)
+
+    def twin(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        function = twin_in(network, next(each.dtype for each in tensors if each.is_floating_point()))
+        if problem.shape is None:
+            return function(tensors)
+        groups = [function([each[group] if each.dim() else each for each in tensors]) for group in range(problem.groups)]
+        return [torch.cat(parts) for parts in zip(*groups, strict=True)]
+
+    return twin
 
 
 def _converted(value: Any, *dtypes: torch.dtype) -> Any:
     if not isinstance(value, Tensor):
         return [_converted(each, *dtypes) for each in value]
     for dtype in dtypes:
-        value = value.to(dtype)
+        value = in_dtype(value, dtype)
     return value
 
 
@@ -75,7 +126,12 @@ def _sizes(values: Tensor) -> Tensor:
 def _errors(results: Sequence[Tensor | None], exact: Sequence[Tensor | None]) -> Tensor:
     pairs = zip(results, exact, strict=True)
     return torch.stack(
-        [_sizes(result - right) for result, right in pairs if result is not None and right is not None]
+        [
+            # Where a formula has no finite result, there is nothing to compare.
+            _sizes(torch.where(right.isfinite(), result.double() - right.double(), 0))
+            for result, right in pairs
+            if result is not None and right is not None
+        ]
     )
 
 
@@ -94,10 +150,10 @@ def mismatch(
     arguments = next(samples)
     exact = twin(*_converted(arguments, dtype, torch.float64))
     errors = _errors(runner(*arguments), exact)
-    sizes = torch.stack([_sizes(result) for result in exact if result is not None])
+    sizes = torch.stack([_sizes(result.double().nan_to_num(0, 0, 0)) for result in exact if result is not None])
     limits = allowance = SHARE_OF_RESULT[coarse] * sizes + torch.finfo(coarse).tiny
     for _ in range(MOST_SAMPLES):
-        torch_errors = _errors(twin(*_converted(arguments, coarse)), exact)
+        torch_errors = _errors(twin(*_converted(arguments, coarse)), exact).nan_to_num(math.inf)
         limits = torch.maximum(limits, allowance + TIMES_TORCH_ERROR[torch.finfo(coarse).bits] * torch_errors)
         if (errors <= limits).all():
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
@@ -11,14 +12,16 @@ import torch
 from torch import Tensor
 
 from fusedlinear.network.activations import TABLE, Activation
-from fusedlinear.planning.plans import BackwardPlan, ChainStep, LayerStep, describe
+from fusedlinear.planning.plans import BackwardPlan, ChainStep, LayerStep, describe_step
 from fusedlinear.planning.problem import Device, Layout, Problem
 from fusedlinear.runtime import torch_ops
 from fusedlinear.runtime.routes import Route
 from fusedlinear.runtime.settings import warn_once
 from fusedlinear.runtime.triton import self_check
-from fusedlinear.runtime.triton.arguments import torch_dtype
-from fusedlinear.runtime.triton.chain import ChainBackwardRunner, chain_runner
+from fusedlinear.runtime.problems import torch_dtype
+from fusedlinear.runtime.triton.chain import ChainRunner
+from fusedlinear.runtime.triton.chain_backward import ChainBackwardRunner
+from fusedlinear.network.chain import Chain
 from fusedlinear.runtime.triton.check_inputs import Inputs, Random, coarse_dtype, laid_out
 from fusedlinear.runtime.triton.derivative import DerivativeRunner
 from fusedlinear.runtime.triton.driver import VERSION, KernelError, on_device
@@ -41,11 +44,12 @@ def _guarded(
     text: str,
     facts: Device,
     device: torch.device,
+    variant: Hashable = None,
 ) -> Route:
-    """`check`'s arguments name the variant. With no `fallback`, a failure is an error."""
+    """`variant`, or else `check`'s arguments, name what is checked. With no `fallback`, a failure is an error."""
     description = ("triton", text)
     serve: Callable[..., Any]
-    key = (check.func, check.args)
+    key = (check.func, variant or check.args)
 
     def on_its_device(*arguments: Any) -> Any:
         if torch.cuda.current_device() == device.index:
@@ -96,33 +100,27 @@ def _check_rows(tile_rows: int) -> int:
     return 13 * tile_rows + 3
 
 
-def _forward_runner(
-    problem: Problem, step: LayerStep | ChainStep, facts: Device
-) -> Callable[..., Sequence[Tensor]]:
-    return (
-        LayerRunner(problem, step, facts)
-        if isinstance(step, LayerStep)
-        else chain_runner(problem, step, facts)
-    )
+def forward_runner(problem: Problem, step: LayerStep | ChainStep, facts: Device) -> LayerRunner | ChainRunner:
+    return LayerRunner(problem, step, facts) if isinstance(step, LayerStep) else ChainRunner(problem, step, facts)
 
 
-def _check_forward(
-    problem: Problem, step: LayerStep | ChainStep, facts: Device, device: torch.device
-) -> str | None:
-    inputs = Inputs(Random(device), problem, kinked=["step"])  # only its value jumps
+def spilled_bytes(runner: Any, tensors: Sequence[Tensor]) -> float:
+    """Of a thread of a chain's kernel. One that does not fit the GPU at all spills without end."""
+    try:
+        with on_device(tensors[0].device):
+            return runner.spilled_bytes(tensors)
+    except KernelError as error:
+        return math.inf if error.lacks_resources else 0  # any other failure is reported by the first call
 
-    def twin(x: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        if problem.keep_sums:
-            return torch_ops.forward_keeping_sums(problem.spec, x, params)
-        return (torch_ops.forward(problem.spec, x, params),)
 
-    runner = _forward_runner(problem, step, _stand_in(facts))
-    return self_check.mismatch(
-        runner, twin, inputs.samples(), torch_dtype(problem.dtype), coarse_dtype(problem)
-    )
+def _check_forward(problem: Problem, step: LayerStep | ChainStep, facts: Device, device: torch.device) -> str | None:
+    samples = ((tensors,) for tensors in Inputs(Random(device), problem, kinked=()).samples())
+    runner = self_check.as_matrices(problem, forward_runner(problem, step, _stand_in(facts)))
+    return self_check.mismatch(runner, self_check.forward_twin(problem), samples, torch.float64, coarse_dtype(problem))
 
 
 def forward_route(
+    runner: LayerRunner | ChainRunner,
     problem: Problem,
     step: LayerStep | ChainStep,
     facts: Device,
@@ -133,10 +131,10 @@ def forward_route(
         small = self_check.small_problem(problem, (2 * step.m + 3 if step.m > 1 else 3), narrow=True)
     else:
         small = self_check.small_problem(problem, _check_rows(step.rows), narrow=False)
+    # Networks that differ only in their numbers share a kernel, and so a verdict.
+    variant = (runner.source, small.layouts, small.widths, small.dtypes, small.shape, step, facts, device)
     check = partial(_check_forward, small, step, facts, device)
-    return _guarded(
-        _forward_runner(problem, step, facts), fallback, check, describe(problem, (step,)), facts, device
-    )
+    return _guarded(runner, fallback, check, describe_step(problem, step), facts, device, variant)
 
 
 def _check_derivative(
@@ -174,10 +172,12 @@ def derivative_route(
     check = partial(_check_derivative, activation, narrow, small, wanted, facts, device)
     fallback = None if strict else partial(torch_ops.layer_derivative, activation, wanted)
     runner = DerivativeRunner(activation, n, grad, wanted, facts)
-    return _guarded(runner, fallback, check, f"{activation} derivative", facts, device)
+    variant = (activation.name, narrow, small, wanted, facts, device, grad.dtype == "float64" and activation)
+    return _guarded(runner, fallback, check, f"{activation} derivative", facts, device, variant)
 
 
 def _check_chain_backward(
+    chain: Chain,
     problem: Problem,
     plan: BackwardPlan,
     grad: Layout,
@@ -185,15 +185,16 @@ def _check_chain_backward(
     facts: Device,
     device: torch.device,
 ) -> str | None:
-    random, n = Random(device), problem.layers[-1].outputs
+    random, n = Random(device), problem.products[-1].outputs
     inputs = Inputs(random, problem, KINKED)
-    samples = ((random.gradient(grad, problem.rows, n), x, params) for x, params in inputs.samples())
-    runner = ChainBackwardRunner(problem, plan, _stand_in(facts), grad, wanted)
-    twin = partial(torch_ops.chain_gradients, problem.spec, wanted)
+    samples = ((random.gradient(grad, problem.rows, n), x, params) for x, *params in inputs.samples())
+    runner = ChainBackwardRunner(chain, problem, plan, _stand_in(facts), grad, wanted)
+    twin = partial(torch_ops.chain_gradients, chain, wanted)
     return self_check.mismatch(runner, twin, samples, torch_dtype(problem.dtype), coarse_dtype(problem))
 
 
 def chain_backward_route(
+    chain: Chain,
     problem: Problem,
     plan: BackwardPlan,
     grad: Layout,
@@ -202,14 +203,14 @@ def chain_backward_route(
     device: torch.device,
     strict: bool,
 ) -> Route:
-    rows, n = _check_rows(plan.step.rows), problem.layers[-1].outputs
+    rows, n = _check_rows(plan.rows), problem.products[-1].outputs
     small = (
         self_check.small_problem(problem, rows, narrow=False),
         plan,
         self_check.small_layout(grad, (rows, n), n),
     )
-    check = partial(_check_chain_backward, *small, wanted, facts, device)
-    fallback = None if strict else partial(torch_ops.chain_gradients, problem.spec, wanted)
+    check = partial(_check_chain_backward, chain, *small, wanted, facts, device)
+    fallback = None if strict else partial(torch_ops.chain_gradients, chain, wanted)
     return _guarded(
-        ChainBackwardRunner(problem, plan, facts, grad, wanted), fallback, check, str(plan), facts, device
+        ChainBackwardRunner(chain, problem, plan, facts, grad, wanted), fallback, check, str(plan), facts, device
     )
