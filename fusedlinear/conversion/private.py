@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.fx import Node, _symbolic_trace
 
 REPLICATE = "_replicate_for_data_parallel"
+PURE_PRIVATE_FUNCTIONS = ("_weight_norm",)  # of the torch module; `weight_norm` puts it in graphs
 
 # A number that changes whenever the dict does.
 dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
@@ -68,6 +69,31 @@ def needlessly_symbolic(value: object) -> float | None:
     if isinstance(value, torch.SymFloat) and not torch._dynamo.config.assume_static_by_default:
         return value.node.hint  # type: ignore[return-value]
     return None
+
+
+def size_formula(size: int | torch.SymInt) -> int | str:
+    """A size as its number, or as text if it may change. Comparing symbolic sizes would add guards."""
+    if isinstance(size, int):
+        return size
+    formula = size.node.expr
+    return int(formula) if formula.is_number else str(formula)
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """What a size or a stride was in the call that was traced, with no guard on it."""
+    if isinstance(size, int):
+        return size
+    hint = size.node.hint
+    return sys.maxsize if hint is None else int(hint)
+
+
+def is_module_state(node: Node) -> bool:
+    """Whether this node of a Dynamo graph is an input that a module holds, such as a parameter or a buffer."""
+    if node.op not in ("placeholder", "get_attr"):
+        return False
+    origin = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", "")
+    is_held = "._buffers[" in origin or "._parameters[" in origin or origin.startswith("L['self']")
+    return is_held or isinstance(node.meta.get("example_value"), nn.Parameter)
 
 
 def compile_with_inductor(graph: torch.fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:

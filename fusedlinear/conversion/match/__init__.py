@@ -1,1 +1,1 @@
-"""The matcher: finds layers, chains and gated layers in a graph from Dynamo, and replaces them."""
+"""The matcher: finds networks in a graph from Dynamo, and puts one call in the place of each."""

@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from fusedlinear.conversion.match.nodes import ARITHMETIC, activation_call, is_private, number, operation
+from fusedlinear.conversion.match.steps import Step, Steps
 from fusedlinear.network.activations import Activation
+from fusedlinear.network.stages import READ, Elementwise
 
 Terms = dict[tuple[int, int], float]  # (power of z, power of f): coefficient
 
@@ -45,25 +46,22 @@ def _multiply(left: Terms, right: Terms) -> Terms:
     return dict(terms)
 
 
-def _evaluate(node: Node, known: dict[Node, Value]) -> Value | None:
-    call = activation_call(node)
-    name = call[0].name if call else operation(node)
-    args: list[Value] = []
-    for arg in node.args:
-        if isinstance(arg, Node) and arg in known:
-            args.append(known[arg])
-        elif (constant := number(arg)) is not None:
-            args.append(Value({(0, 0): constant}))
-    if node.kwargs or len(args) < len(node.args):
+def _evaluate(step: Step, known: dict[Any, Value]) -> Value | None:
+    op, reads = step.term.op, step.term.operands()
+    if not isinstance(op, Elementwise) or list(step.term.reads) != reads or step.term.params or step.term.view:
         return None
-    if len(args) == 1 and name is not None and (call or name == "erf"):
+    if None in op.arguments or not all(each.source in known for each in reads):
+        return None
+    name, values = op.name, (known[each.source] for each in reads)
+    args = [next(values) if each == READ else Value({(0, 0): float(each or 0)}) for each in op.arguments]
+    if name in ("tanh", "erf", "sigmoid") or (name == "sin" and op.arguments[1] == 1):
         return None if args[0].function else Value({(0, 1): 1.0}, (name, args[0].terms))
-    if len(args) != 2 or name not in ARITHMETIC:
+    if len(args) != 2:
         return None
     (left, first), (right, second) = args
     if first and second:
         return None
-    constant = number(node.args[1])
+    constant: Any = None if op.arguments[1] == READ else op.arguments[1]
     if name == "add":
         return Value({key: left.get(key, 0) + right.get(key, 0) for key in left | right}, first or second)
     if name == "mul":
@@ -93,7 +91,7 @@ def _identify(value: Value, tolerance: float) -> Activation | None:
     return None
 
 
-def spelled_activation(z: Node) -> tuple[Activation, list[Node], bool] | None:
+def spelled_activation(steps: Steps, z: Node) -> tuple[Activation, list[Node], bool] | None:
     """The activation that all readers of `z` spell, its nodes, and whether its constants suit float64."""
     known = {z: Value(_Z)}
     while len(known) <= MOST_NODES:
@@ -101,11 +99,13 @@ def spelled_activation(z: Node) -> tuple[Activation, list[Node], bool] | None:
         if not waiting:
             break
         node = min(waiting)  # the first in the graph
-        value = _evaluate(node, known)
+        is_near = node in steps and steps.stretch[node] == steps.stretch[z]
+        value = _evaluate(steps[node], known) if is_near else None
         if value is None:
             break
         known[node] = value
         found = _identify(value, FLOAT32_EXACT)
-        if found is not None and is_private(known, node):
+        is_private = all(user in known for each in known if each is not node for user in each.users)
+        if found is not None and is_private:
             return found, list(known)[1:], _identify(value, FLOAT64_EXACT) is not None
     return None

@@ -1,140 +1,114 @@
-"""What a node of a graph does, however it was spelled."""
+"""What a node of a graph calls, however it was spelled, and what is known of its result."""
 
 from __future__ import annotations
 
+import inspect
 import operator
-from collections.abc import Collection
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from fusedlinear.network.activations import TABLE, Activation, recognise
+from fusedlinear.conversion.private import PURE_PRIVATE_FUNCTIONS, size_formula
+from fusedlinear.network.stages.spelling import Shape
 
-PRODUCTS = frozenset({"linear", "addmm", "mm", "matmul"})
-ARITHMETIC = frozenset({"add", "sub", "mul", "div", "pow", "erf"})
-DROPOUTS = frozenset({"dropout", "alpha_dropout"})
-LAYOUT = frozenset({"t", "transpose", "view", "reshape", "unsqueeze", "expand_as", "size", "getitem"})
-
-_SIZES = (torch.Size, torch.SymInt, torch.SymFloat)
-_OPERATIONS: dict[Any, tuple[str, bool]] = {  # target: (name, whether it overwrites its first argument)
-    operator.truediv: ("div", False),
-    operator.itruediv: ("div", True),
-    **{getattr(operator, f"i{name}"): (name, True) for name in ("add", "sub", "mul", "pow")},
-    **{
-        target: (name, suffix == "_")
-        for name in PRODUCTS | ARITHMETIC | DROPOUTS | LAYOUT | {"cat"}
-        for suffix in ("", "_")
-        for target in [name + suffix, *(getattr(home, name + suffix, None) for home in (torch, F, operator))]
-        if target is not None
-    },
-}
+_NUMBERS = (torch.Size, torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+_AUGMENTED = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "lshift", "rshift", "xor")
+_IN_PLACE_OPERATORS = {f"i{name}": name for name in (*_AUGMENTED, "and", "or")}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "split_size": "sizes", "split_size_or_sections": "sizes"}
+_HOMES = {"torch": torch, "F": F, "special": torch.special, "linalg": torch.linalg, "Tensor": Tensor}
+# These may update running statistics or a table, which their names do not show.
+_WRITERS = ("batch_norm", "instance_norm", "embedding", "fused_moving_avg")
 
 
-def operation(value: object) -> str | None:
-    """The name of a product, of arithmetic or of a change of layout. Anything else has none."""
-    if not isinstance(value, Node) or not value.op.startswith("call") or "out" in value.kwargs:
+def _functions() -> dict[Any, tuple[str, str]]:
+    """torch's public functions and Python's operators, each with its home and its name there."""
+    found: dict[Any, tuple[str, str]] = {getattr: ("operator", "getattr")}
+    for home, module in {"operator": operator, **_HOMES}.items():
+        # Some of torch's attributes import a package when they are first read.
+        for name in dir(module) if module is Tensor else list(vars(module)):
+            is_public = not name.startswith("_") or name in PURE_PRIVATE_FUNCTIONS
+            if is_public and inspect.isroutine(function := getattr(module, name)):
+                found.setdefault(function, (home, name))
+    return found
+
+
+_FUNCTIONS = _functions()
+
+
+class Call(NamedTuple):
+    home: str  # "operator", or a key of _HOMES
+    name: str  # of the form that writes to a new tensor
+    args: tuple[Any, ...]  # without `inplace`
+    kwargs: dict[str, Any]
+    in_place: bool  # it writes to its first argument, and returns that
+
+
+def call_of(node: object) -> Call | None:
+    """None for anything but a call of a torch function, a Tensor method or an operator."""
+    if not isinstance(node, Node):
         return None
-    if value.target is getattr:
-        return "t" if value.args[1] in ("T", "mT") else "getattr"
-    return _OPERATIONS.get(value.target, (None,))[0] if value.op != "call_module" else None
-
-
-def arguments(node: Node, **defaults: Any) -> list[Any] | None:
-    """The node's arguments in the order of `defaults`, or None if it has others."""
-    given = dict(zip(defaults, node.args, strict=False)) | node.kwargs
-    if len(node.args) > len(defaults) or not given.keys() <= defaults.keys():
+    if node.op == "call_method" and hasattr(Tensor, str(node.target)):
+        home, name = "Tensor", str(node.target)
+    elif node.op == "call_function" and inspect.isroutine(node.target) and node.target in _FUNCTIONS:
+        home, name = _FUNCTIONS[node.target]
+    else:
         return None
-    return list((defaults | given).values())
+    args, kwargs = node.args, {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
+    if home == "operator" or name.startswith("__"):
+        name = name.strip("_")
+        in_place = name in _IN_PLACE_OPERATORS or name in ("setitem", "delitem")
+        return Call("operator", _IN_PLACE_OPERATORS.get(name, name), args, kwargs, in_place)
+    in_place = bool(kwargs.pop("inplace", False)) or name.endswith("_")
+    if isinstance(node.target, FunctionType):
+        names = list(inspect.signature(node.target).parameters)[: len(args)]
+        if "inplace" in names:
+            args, in_place = args[: names.index("inplace")], in_place or bool(args[names.index("inplace")])
+    return Call(home, name.removesuffix("_"), args, kwargs, in_place)
 
 
-def operands(value: object, name: str) -> tuple[Any, ...]:
-    """The arguments of operation `name` if `value` is one, called with no keywords. Otherwise none."""
-    return value.args if isinstance(value, Node) and operation(value) == name and not value.kwargs else ()
+def name_of(node: object) -> str | None:
+    """The name of a call that overwrites nothing."""
+    call = call_of(node)
+    return call.name if call and not call.in_place else None
 
 
-def example(value: object) -> Tensor | None:
-    """A tensor like the one that `value` will hold, where the graph knows one."""
-    found = value.meta.get("example_value") if isinstance(value, Node) else None
-    return found if isinstance(found, Tensor) else None
+def write_to_a_new_tensor(node: Node, call: Call) -> None:
+    """Turn an in-place call into its other form."""
+    node.args, node.kwargs = call.args, {key: value for key, value in node.kwargs.items() if key != "inplace"}
+    if node.op == "call_method" and call.home == "Tensor":
+        node.target = call.name
+    else:
+        home = _HOMES.get(call.home, operator)
+        node.op, node.target = "call_function", getattr(home, call.name, None) or getattr(F, call.name)
 
 
-def number(value: object) -> float | None:
-    """The constant that `value` is. A symbolic float counts where the graph's owner has noted its value."""
-    if isinstance(value, Node):
-        return value.meta.get("number")
-    return float(value) if isinstance(value, (int, float)) else None
+def example(value: object) -> Any:
+    """Something like what the node `value` will hold, where the graph knows it."""
+    return value.meta.get("example_value") if isinstance(value, Node) else None
 
 
-def activation_call(node: Node) -> tuple[Activation, int, bool] | None:
-    """For a call of a function in the table: the activation, its axis, and whether it is in place."""
-    if node.op not in ("call_function", "call_method") or not node.args:
-        return None
-    function = getattr(Tensor, node.target, "") if isinstance(node.target, str) else node.target
-    found = recognise(function) if callable(function) else None
-    if found is None:
-        return None
-    extra = {"inplace": False, "approximate": "none"}
-    if not found.kind.elementwise:
-        extra = {"dim": None, "_stacklevel": 3, "dtype": None}
-    values = arguments(node, input=None, **found.kind.scalars, **extra)
-    if values is None:
-        return None
-    scalars: Any = tuple(map(number, values[1 : 1 + len(found.scalars)]))
-    rest = values[1 + len(scalars) :]
-    if not found.kind.elementwise:  # Tensor.softmax has its dtype where F.softmax has its stack level
-        plain = isinstance(rest[0], int) and isinstance(rest[1], int) and rest[2] is None
-        return (found, rest[0], False) if plain else None
-    name = found.name if rest[1] == "none" else f"{found.name}_{rest[1]}"
-    if name not in TABLE or None in scalars or not isinstance(rest[0], int):
-        return None
-    in_place = bool(rest[0]) or function.__name__.endswith("_")  # type: ignore[union-attr]
-    return Activation(name, scalars), -1, in_place
+def shape_of(tensor: Tensor) -> Shape:
+    return tuple(map(size_formula, tensor.shape))
 
 
-def is_idle_dropout(node: Node) -> bool:
-    """Whether `node` is a dropout that hands back its input."""
-    if operation(node) not in DROPOUTS:
-        return False
-    values = arguments(node, input=None, p=0.5, training=None, inplace=False)
-    return values is not None and (values[2] is False or number(values[1]) == 0)
-
-
-def overwrites(node: Node) -> bool:
-    """Whether a node that we know writes to its first argument, and returns it."""
-    if operation(node) in DROPOUTS:
-        return any(value is not False for value in (*node.args[3:], node.kwargs.get("inplace", False)))
-    if operation(node):
-        return _OPERATIONS.get(node.target, ("", False))[1]
-    found = activation_call(node)
-    return found is not None and found[2]
-
-
-def is_harmless(node: Node) -> bool:
+def is_pure(node: Node) -> bool:
     """Whether work may move past `node`: it changes no tensor and no mode."""
-    if node.op in ("placeholder", "get_attr") or isinstance(node.meta.get("example_value"), _SIZES):
+    held = example(node)
+    if node.op in ("placeholder", "get_attr"):
         return True
-    return bool(operation(node) or activation_call(node)) and not overwrites(node)
-
-
-def is_private(nodes: Collection[Node], result: Node) -> bool:
-    """Whether nothing outside `nodes` reads any of them but `result`."""
-    return all(user in nodes for node in nodes if node is not result for user in node.users)
-
-
-def thread_overwrites(graph: Graph) -> None:
-    """After `h.relu_()`, let the readers of `h` read that call's result, which is the same tensor."""
-    tensors: set[Node] = set()  # `n += 1` on a number overwrites nothing
-    done: set[Node] = set()
-    for node in graph.nodes:
-        done.add(node)
-        name, first = operation(node), node.args[0] if node.args else None
-        keeps_tensor = name in ARITHMETIC | DROPOUTS or activation_call(node)
-        if keeps_tensor and overwrites(node):
-            if isinstance(first, Node) and first in tensors:
-                tensors.add(node)
-                first.replace_all_uses_with(node, lambda user: user not in done)
-        elif name in PRODUCTS or (keeps_tensor and tensors.intersection(node.all_input_nodes)):
-            tensors.add(node)
+    call = call_of(node)
+    if call is None:
+        return isinstance(held, _NUMBERS) and all(isinstance(example(each), _NUMBERS) for each in node.all_input_nodes)
+    if isinstance(held, _NUMBERS):
+        return True
+    if call.in_place or call.kwargs.get("out") is not None:
+        return False
+    if call.name == "embedding" and call.home == "F":
+        return call.kwargs.get("max_norm", (*call.args, None, None, None, None)[3]) is None
+    if any(each in call.name for each in _WRITERS) or (call.name.startswith("_") and call.home != "torch"):
+        return False
+    return isinstance(held, (Tensor, tuple, list))  # what switches a mode returns nothing

@@ -1,89 +1,144 @@
-"""Puts a fused call in the place of each group of a graph."""
+"""Puts one call of a network in the place of each group of a graph."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
-from fusedlinear.conversion.match.groups import Group, find_groups
-from fusedlinear.conversion.match.needs import PLAIN, are_met
-from fusedlinear.conversion.match.nodes import example, number, operands
-from fusedlinear.conversion.private import enters_autocast, needlessly_symbolic
-from fusedlinear.integration.dispatch import run
-from fusedlinear.network.chain import Chain
-from fusedlinear.runtime.checks import is_valid
+from fusedlinear.conversion.match.groups import Group, find_groups, is_one_row, rows_of
+from fusedlinear.conversion.match.nodes import example, name_of
+from fusedlinear.conversion.match.patterns import find_patterns
+from fusedlinear.conversion.match.reasons import Reason, reasons
+from fusedlinear.conversion.match.steps import Step, Steps
+from fusedlinear.conversion.match.tidy import size_inputs, tidy
+from fusedlinear.conversion.match.views import VIEWS, stride_order, without_view
+from fusedlinear.conversion.private import needlessly_symbolic
+from fusedlinear.conversion.terms import assemble
+from fusedlinear.integration import dispatch
+from fusedlinear.network.graph import Network
+from fusedlinear.network.stages.spelling import FOLDED, Operand
 
-Runner = Callable[[Chain, Tensor, Sequence[Tensor]], Tensor]
+
+class Outcome(NamedTuple):
+    networks: list[Network]
+    reasons: list[Reason]  # at least one for each layer
 
 
-def _drop_size_queries(graph: Graph) -> None:
-    """Take sizes from constants and the graph's inputs, so that asking for one is not reading a tensor."""
-    inputs = {
-        str(size): node
-        for node in graph.find_nodes(op="placeholder")
-        if isinstance(size := node.meta.get("example_value"), torch.SymInt)
-    }
+def _caller(network: Network) -> Callable[..., Sequence[Tensor]]:
+    def fused_network(*tensors: Tensor) -> Sequence[Tensor]:
+        return dispatch.run_network(network, tensors)
+
+    return fused_network
+
+
+class _Call:
+    """Adds the call for a group to the graph, with the views that its tensors and its outputs need."""
+
+    def __init__(self, steps: Steps, group: Group) -> None:
+        self._steps, self._group, self._graph = steps, group, steps.graph
+        self._is_flat = group.is_flat()
+        needed, outputs = group.needed(), group.outputs()
+        terms = {node: step.term for node, step in needed.items()}
+        self.network, operands = assemble(terms, outputs, group.axis, self._follows_batch)
+        self._inputs = operands[: self.network.inputs]
+        reads = {each for term in terms.values() for each in term.operands()}
+        with self._graph.inserting_before(group.before):
+            tensors = tuple(self._tensor(each, each in reads) for each in operands)
+            call = self._graph.call_function(_caller(self.network), tensors)
+            call.stack_trace = outputs[0].stack_trace
+            self.results = {
+                node: self._restored(self._graph.call_function(operator.getitem, (call, at)), needed[node])
+                for at, node in enumerate(outputs)
+            }
+        for node in group.exposed():
+            if node not in self.results:
+                group.before.prepend(node)
+
+    def _follows_batch(self, read: Operand) -> bool:
+        axis = self._group.axis
+        has_rows = rows_of(read.shape, axis) in self._group.rows or not is_one_row(read.shape, axis)
+        return has_rows and read.rank >= -axis and not read.is_weight
+
+    def _method(self, name: str, node: Node, *args: Any) -> Node:
+        return self._graph.call_method(name, (node, *args))
+
+    def _tensor(self, operand: Operand, is_read: bool) -> Node:
+        node: Any = operand.source
+        if operand.is_number:
+            if name_of(node) == "item" and (held := example(node.args[0])).dtype == torch.float64:
+                if held.is_cpu and not held.dim() and not held.requires_grad:
+                    return node.args[0]  # the tensor in which Dynamo passes it
+            return self._graph.call_function(torch.scalar_tensor, (node,), {"dtype": torch.float64, "device": "cpu"})
+        if operand.view is not None:
+            node = without_view(self._steps, operand) or self._method(operand.view.method, node, *operand.view.args)
+        return self._method("flatten", node, 0, -2) if self._is_flat and is_read and operand.rank > 2 else node
+
+    def _restored(self, node: Node, step: Step) -> Node:
+        """An output in the shape and with the order of strides that the user's code gives it."""
+        view, shape, original = step.term.view, step.result.shape, step.nodes[-1]
+        if self._is_flat:
+            inputs = size_inputs(self._graph)
+            sizes = tuple(size if isinstance(size, int) else inputs.get(size, -1) for size in shape)
+            node = self._method("reshape", node, sizes)
+        elif view == FOLDED:
+            node = self._method("unflatten", node, -1, shape[-2:])
+        elif view is not None:
+            node = self._method("squeeze", node, *view.args)
+        order = stride_order(example(original))
+        if order is not None:
+            inverse = sorted(range(len(order)), key=order.__getitem__)
+            node = self._method("permute", self._method("contiguous", self._method("permute", node, order)), inverse)
+        elif any(stride_order(example(each.source)) for each in self._inputs) or self._drops_a_copy():
+            node = self._method("contiguous", node)
+        node.meta = original.meta.copy()
+        return node
+
+    def _drops_a_copy(self) -> bool:
+        """Whether a tensor inside is laid out otherwise, and the twin might hand that order on."""
+        values = map(example, self._group.steps)
+        return any(isinstance(each, Tensor) and stride_order(each) for each in values)
+
+
+def _guard_numbers(group: Group) -> None:
+    """Make Dynamo guard on each symbolic float whose value a stage now holds."""
+    for step in group.steps.values():
+        for node in step.inputs:
+            if needlessly_symbolic(example(node)) is not None:
+                float(example(node))
+
+
+def _fuse(module: GraphModule) -> Outcome:
+    graph = module.graph
+    tidy(graph)
+    steps = Steps(graph)
+    find_patterns(steps)
+    groups = find_groups(steps)
+    why = [reason for group in groups for reason in reasons(steps, group)]
+    groups = [group for group in groups if group.saves_an_operation()]
+    calls = [_Call(steps, group) for group in groups]
+    replaced: set[Node] = set()
+    for group, call in zip(groups, calls, strict=True):
+        _guard_numbers(group)
+        replaced |= group.nodes
+        for node, result in call.results.items():
+            node.replace_all_uses_with(result)
     for node in reversed(graph.nodes):
-        query = node.args[0] if operands(node, "getitem") else node
-        if operands(query, "size"):
-            size = node.meta.get("example_value")
-            if isinstance(size, torch.SymInt) and str(size) in inputs:
-                node.replace_all_uses_with(inputs[str(size)])
-            if not node.users:
-                graph.erase_node(node)
+        if node in replaced and not node.users:
+            replaced.update(each for each in node.all_input_nodes if name_of(each) in VIEWS)
+            graph.erase_node(node)
+    module.recompile()
+    return Outcome([call.network for call in calls], why)
 
 
-def _note_floats(graph: Graph) -> None:
-    """Let the matcher see the floats that `dynamic=True` has made symbolic, math.pi among them."""
-    for node in graph.nodes:
-        node.meta["number"] = needlessly_symbolic(node.meta.get("example_value"))
-
-
-def _replace(graph: Graph, group: Group, autocast: bool, runner: Runner) -> bool:
-    """Put one fused call in the group's place, unless the graph's own tensors rule that out."""
-    spec, needs, methods = group.spec, group.needs, [operand[1:] for operand in group.params]
-    needs_layout = any(name for name, _ in methods)
-
-    def laid_out(params: Sequence[Any]) -> list[Tensor]:
-        pairs = zip(params, methods, strict=True)
-        return [getattr(param, name)(*args) if name else param for param, (name, args) in pairs]
-
-    def fused_linear(x: Tensor, *params: Tensor) -> Tensor:
-        return runner(spec, x, laid_out(params) if needs_layout else params)
-
-    inputs: list[Node] = [group.x, *(operand.node for operand in group.params)]
-    x, *params = examples = [example(node) for node in inputs]
-    if x is None or any(value is None or type(value) not in PLAIN for value in examples):
-        return False
-    if needs and not (are_met(needs, x, params) and (needs.autocast or not autocast)):  # type: ignore[arg-type]
-        return False
-    if not is_valid(spec, x, laid_out(params)):
-        return False
-    nodes, result = group.nodes, group.result
-    for each in (each for node in nodes for each in node.all_input_nodes if number(each) is not None):
-        float(each.meta["example_value"])  # makes dynamo guard on the value that the matcher saw
-    # The node is reused, because other groups refer to it.
-    result.op, result.target, result.args, result.kwargs = "call_function", fused_linear, (*inputs,), {}
-    for node in reversed(nodes[:-1]):
-        graph.erase_node(node)
-    return True
-
-
-def fuse_graph(module: GraphModule, runner: Runner = run) -> list[Chain]:
-    """Fuse a graph in place, with the subgraphs of its checkpoints and branches. Returns what was fused."""
-    parts = [part for part in module.modules() if isinstance(part, GraphModule)]
-    autocast = any(enters_autocast(node) for part in parts for node in part.graph.nodes)
-    fused = []
-    for part in parts:
-        _drop_size_queries(part.graph)
-        _note_floats(part.graph)
-        for unconditional in (False, True):
-            for group in find_groups(part.graph, unconditional=unconditional):
-                if _replace(part.graph, group, autocast, runner):
-                    fused.append(group.spec)
-        part.recompile()
-    return fused
+def fuse_graph(module: GraphModule) -> Outcome:
+    """Fuse a graph in place, with the subgraphs of its checkpoints and branches."""
+    parts = [_fuse(part) for part in module.modules() if isinstance(part, GraphModule)]
+    return Outcome(
+        [network for part in parts for network in part.networks],
+        [reason for part in parts for reason in part.reasons],
+    )

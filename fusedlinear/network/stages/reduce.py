@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusedlinear.network.stages.base import READ, Argument, Op, TorchForm, bound
+from fusedlinear.network.stages.spelling import Operand, Spelling, Term, View, with_params
 
 
 class Reduction(NamedTuple):
@@ -99,3 +100,85 @@ class Reduce(Op):
 
     def __str__(self) -> str:
         return self.name
+
+
+def _along(name: str, x: Operand, dim: Any, *numbers: Any, keepdim: Any = True) -> Term | None:
+    axis = x.axis(dim)
+    term = None if axis is None else with_params(Reduce, name, x, (), numbers, axis)
+    if term is None or axis is None or keepdim:
+        return term
+    return replace(term, view=View("unsqueeze", (axis,)))
+
+
+def _softmax(name: str, result: Operand, input: Operand, dim: Any, dtype: Any = None) -> Term | None:
+    is_uncast = dtype is None or dtype == input.dtype == torch.float32
+    return _along(name, input, dim) if is_uncast else None
+
+
+def _functional_softmax(
+    name: str, result: Operand, input: Operand, dim: Any = None, _stacklevel: int = 3, dtype: Any = None
+) -> Term | None:
+    return _softmax(name, result, input, dim, dtype)
+
+
+def _statistic(name: str, result: Operand, input: Operand, dim: Any, keepdim: Any = False) -> Term | None:
+    return _along(name, input, dim, keepdim=keepdim)
+
+
+def _deviation(
+    name: str,
+    result: Operand,
+    input: Operand,
+    dim: Any,
+    unbiased: Any = True,
+    keepdim: Any = False,
+    *,
+    correction: Any = None,
+) -> Term | None:
+    return _along(name, input, dim, int(bool(unbiased)) if correction is None else correction, keepdim=keepdim)
+
+
+def _norm(
+    result: Operand, input: Operand, p: Any = 2, dim: Any = None, keepdim: Any = False, *, ord: Any = 2
+) -> Term | None:
+    return _along("norm", input, dim, keepdim=keepdim) if {p, ord} <= {2, "fro", None} else None
+
+
+def _normalize(result: Operand, input: Operand, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Term | None:
+    return _along("normalize", input, dim, eps) if p == 2 else None
+
+
+def _layer_norm(
+    result: Operand,
+    input: Operand,
+    normalized_shape: Any,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: Any = 1e-5,
+) -> Term | None:
+    if isinstance(normalized_shape, (tuple, list)) and len(normalized_shape) != 1:
+        return None
+    return with_params(Reduce, "layer_norm", input, (weight, bias), (eps,), -1)
+
+
+def _rms_norm(
+    result: Operand, input: Operand, normalized_shape: Any, weight: Operand | None = None, eps: Any = None
+) -> Term | None:
+    if isinstance(normalized_shape, (tuple, list)) and len(normalized_shape) != 1:
+        return None
+    if eps is None:  # torch takes that of the dtype in which it sums
+        eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
+    return with_params(Reduce, "rms_norm", input, (weight,), (eps,), -1)
+
+
+# `max(dim)` is not `amax`: at a tie it gives the whole gradient to one element.
+SPELLINGS: dict[str, Spelling] = {
+    **{name: partial(_softmax, name) for name in ("softmax", "log_softmax")},
+    **{f"F.{name}": partial(_functional_softmax, name) for name in ("softmax", "log_softmax")},
+    **{name: partial(_statistic, name) for name in ("sum", "mean", "amax", "amin")},
+    **{name: partial(_deviation, name) for name in ("var", "std")},
+    **dict.fromkeys(("norm", "vector_norm"), _norm),
+    "normalize": _normalize,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+}
