@@ -19,11 +19,9 @@ from support import DTYPES, ELEMENTWISE, assert_accurate, assert_gradients_accur
 
 
 @pytest.fixture
-def steps(kernels, monkeypatch):
+def steps(kernels, self_check_on):
     from fusedlinear.backends.triton import steps
 
-    monkeypatch.setenv("FUSEDLINEAR_SELF_CHECK", "1")
-    monkeypatch.setattr(steps, "verdicts", {})
     return steps
 
 
