@@ -10,6 +10,10 @@ from support import device_facts, make
 bf16, f16, f32, f64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 FEW_MULTIPROCESSORS = 2  # with so few, a small input gets the plan of a large one
 
+# The names of the GPUs that FORMS is written for, real and emulated. Others may take other plans.
+HOPPERS = ("NVIDIA H100 80GB HBM3", "NVIDIA H200", "sm_90")
+AMPERES = ("NVIDIA A100-SXM4-40GB", "NVIDIA A100-SXM4-80GB", "sm_80")
+
 
 class Form(NamedTuple):
     on_h100: str
@@ -75,7 +79,7 @@ def assert_ran(form, call, full=False):
     """That a recorded call ran on the kernels alone, and in its form on the GPUs that FORMS knows."""
     assert call.route == "triton", call.plan
     facts = device_facts(call.x.device)
-    if re.search(r"H100 80GB HBM3|^H100$|sm_90", facts.name):
+    if facts.name in HOPPERS:
         assert form_of(call.plan) == form.on_h100, call.plan
-    elif re.search(r"A100|sm_80", facts.name) and not full:
+    elif facts.name in AMPERES and not full:
         assert form_of(call.plan) == (form.on_a100 or form.on_h100), call.plan

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from dry_gpu import GPUS
-from forms import FEW_MULTIPROCESSORS, FORMS, assert_ran, form_of
+from forms import AMPERES, FEW_MULTIPROCESSORS, FORMS, HOPPERS, assert_ran, form_of
 from fusedlinear.dispatch import record
-from fusedlinear.planning.problem import H100, Device
+from fusedlinear.planning.problem import Device
 from support import (
     assert_accurate,
     assert_gradients_accurate,
@@ -79,17 +79,15 @@ def test_backward(kernels, launches, form, way):
     assert {"chain_backward", "sum_gradients"} & set(launches)
 
 
-def test_a_whole_h100_takes_each_form_at_its_full_size(form):
-    """So the tests that need a GPU assert the plans that it will run."""
-    spec, x, params = form.make("meta", full=True)
-    assert form_of(planned(spec, x, params, H100)) == form.on_h100
-
-
-def test_the_small_sizes_take_each_form_too(form):
-    """A change to the planner shows here in a second, with nothing compiled."""
-    h100, a100 = (
-        Device(f"sm_{capability}", capability, FEW_MULTIPROCESSORS, shared_bytes)
-        for capability, _, shared_bytes in (GPUS["h100"], GPUS["a100"])
-    )
-    assert form_of(planned(*form.make("meta"), h100)) == form.on_h100
-    assert form_of(planned(*form.make("meta"), a100)) == (form.on_a100 or form.on_h100)
+def test_the_planner_takes_each_form(form):
+    """So the tests above assert the plans that a GPU will run, and a change to the planner shows at once."""
+    small, full = form.make("meta"), form.make("meta", full=True)
+    for name in HOPPERS:
+        whole = Device(name, *GPUS["h100"])
+        assert form_of(planned(*full, whole)) == form.on_h100, name
+        assert (
+            form_of(planned(*small, whole._replace(multiprocessors=FEW_MULTIPROCESSORS))) == form.on_h100
+        ), name
+    for name in AMPERES:
+        part = Device(name, *GPUS["a100"])._replace(multiprocessors=FEW_MULTIPROCESSORS)
+        assert form_of(planned(*small, part)) == (form.on_a100 or form.on_h100), name

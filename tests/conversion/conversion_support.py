@@ -84,7 +84,8 @@ def assert_accurate(ours, peer, exact, magnitude=1.0):
         elif not expected.is_floating_point():
             assert torch.equal(got, expected)
         else:
-            assert accuracy.violation(got, expected, truth, magnitude) is None
+            fault = accuracy.violation(got, expected, truth, magnitude)
+            assert fault is None, f"{tuple(got.shape)}: {fault}"
 
 
 def widened(tree):
