@@ -38,6 +38,15 @@ def _check_like_x(name: str, tensor: Tensor, x: Tensor) -> None:
         raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, the dtype of x")
 
 
+def is_valid(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> bool:
+    """Whether our functions take these arguments. torch takes more: integers, a broadcast bias."""
+    try:
+        check_call(spec, x, params)
+    except Exception:
+        return False
+    return True
+
+
 def check_call(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> None:
     _check_is_tensor("x", x)
     if x.dim() == 0:

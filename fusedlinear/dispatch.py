@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fusedlinear import ops
-from fusedlinear.activations import IDENTITY
+from fusedlinear.activations import IDENTITY, Activation
 from fusedlinear.autograd import needs_gradients
 from fusedlinear.backends import torch_ops
 from fusedlinear.backends.forward import choose_forward
@@ -22,8 +23,10 @@ from fusedlinear.checks import check_call, compute_dtype
 from fusedlinear.planning.problem import BYTES
 from fusedlinear.private import (
     TRACING_TYPES,
+    constant_when_traced,
     function_modes_on,
     intercepted,
+    is_traced,
     only_default_device,
     transformed,
     without_function_modes,
@@ -33,6 +36,7 @@ from fusedlinear.spec import Spec
 from fusedlinear.training import choose_training
 
 PLAIN = frozenset((Tensor, nn.Parameter))
+FEW_ELEMENTS = 1024  # of an input on the CPU; up to here, choosing a route takes longer than any can save
 
 
 class Call(NamedTuple):
@@ -86,7 +90,7 @@ def _choose(
 
 def run(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     """Serve a call. Each step of the warm path costs about a hundredth of a small call."""
-    if is_compiling() or intercepted() or type(x) not in PLAIN or not PLAIN.issuperset(map(type, params)):
+    if is_traced() or intercepted() or type(x) not in PLAIN or not PLAIN.issuperset(map(type, params)):
         return _run_unusual(spec, x, params)
     if function_modes_on():
         if not only_default_device():
@@ -108,10 +112,39 @@ def run(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     return y
 
 
+def run_for_fuse(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+    """`run` in the place of torch's own layers, where anything that they take is a good argument."""
+    if x.is_cpu and x.numel() <= FEW_ELEMENTS and state.backend == "auto" and state.calls is None:
+        return torch_ops.forward(spec, x, params)
+    return run(spec, x, params)
+
+
+def run_in_graph(fields: tuple[Any, ...], x: Tensor, *params: Tensor) -> Tensor:
+    """A call that a model makes itself, as one node of a graph that `fuse` has captured."""
+    activations, biased, gated = fields
+    spec = Spec(tuple([Activation(*each) for each in activations]), biased, gated)
+    if isinstance(x, TRACING_TYPES):  # Dynamo wants to know the result's shape
+        check_call(spec, x, params)
+        return torch_ops.forward(spec, x, params)
+    return run(spec, x, params)
+
+
+@constant_when_traced
+def _exporter_needs_plain_torch() -> bool:
+    """ONNX has no translation of our operator, and torchao's quantisers look for `linear` in a graph."""
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        return True
+    return torch.compiler.is_exporting() and "torchao.quantization.pt2e" in sys.modules
+
+
 def _run_unusual(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     """Tracing, transforms, and tensors that are not plain."""
+    if is_traced() and not is_compiling():
+        activations = tuple([(each.name, each.scalars) for each in spec.activations])
+        return run_in_graph((activations, spec.biased, spec.gated), x, *params)
     tensors, backend = (x, *params), state.backend
-    if not any(isinstance(tensor, torch.fx.Proxy) for tensor in tensors):
+    # For these tracers a size is not a number.
+    if not torch.jit.is_tracing() and not any(isinstance(tensor, torch.fx.Proxy) for tensor in tensors):
         check_call(spec, x, params)
     ordinary = all(type(tensor) in (Tensor, nn.Parameter, *TRACING_TYPES) for tensor in tensors)
     if transformed():
@@ -120,6 +153,8 @@ def _run_unusual(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
         reason = "a tensor is sparse, nested or of a subclass"
     elif not is_compiling() and not any(isinstance(tensor, TRACING_TYPES) for tensor in tensors):
         reason = "a mode or a tracer needs to see each operation"
+    elif _exporter_needs_plain_torch():
+        reason = "an exporter needs plain torch"
     elif dtype_name(x.dtype) in BYTES and (backend == "triton" or (backend == "auto" and x.is_cuda)):
         spec, finish = peel(spec, x, training=False)  # the operator sees to what training needs
         dtype = compute_dtype(x)

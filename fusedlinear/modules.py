@@ -7,8 +7,10 @@ from itertools import pairwise
 from numbers import Integral
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedlinear import scripting
 from fusedlinear.activations import IDENTITY, ActivationLike, resolve
 from fusedlinear.dispatch import run
 from fusedlinear.functional import chain_activations, linear
@@ -57,8 +59,15 @@ class FusedLinear(nn.Module):
     def reset_parameters(self) -> None:
         nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
 
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, *own_parameters(self), self.activation)
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return scripting.activate(F.linear(input, self.weight, self.bias), self._script_activation)
+        else:  # TorchScript compiles whatever follows an `if`, but not a branch that it cannot take
+            return linear(input, *own_parameters(self), self.activation)
+
+    def __prepare_scriptable__(self) -> FusedLinear:
+        self._script_activation = scripting.scriptable(self.activation)
+        return self
 
     def extra_repr(self) -> str:
         return f"{nn.Linear.extra_repr(self)}, activation={self.activation}"  # type: ignore[arg-type]
@@ -69,6 +78,8 @@ class FusedMLP(nn.Module):
 
     `widths` runs from input to output. If a layer has been hooked or wrapped, the layers run one by one.
     """
+
+    __jit_unused_properties__ = ("layers",)
 
     def __init__(
         self,
@@ -99,7 +110,19 @@ class FusedMLP(nn.Module):
         for layer in self.layers:
             layer.reset_parameters()  # type: ignore[operator]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def __prepare_scriptable__(self) -> FusedMLP:
+        self._script_activations = [scripting.scriptable(each) for each in self.activations]
+        return self
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            for index, layer in enumerate(self.children()):
+                input = scripting.activate(layer(input), self._script_activations[index])
+            return input
+        else:
+            return self._run(input)
+
+    def _run(self, x: Tensor) -> Tensor:
         found = linear_parameters(self)
         if found is not None and len(found[1]) == len(self.activations):
             return run(Spec(self.activations, found[1]), x, found[0])

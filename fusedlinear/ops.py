@@ -10,13 +10,13 @@ from torch import Tensor
 
 from fusedlinear import autograd
 from fusedlinear.activations import IDENTITY, TABLE, Activation
-from fusedlinear.backends import backward
+from fusedlinear.backends import backward, torch_ops
 from fusedlinear.backends.forward import choose_forward
 from fusedlinear.backends.problems import dtype_name
 from fusedlinear.backends.routes import lookup
 from fusedlinear.planning import planner
 from fusedlinear.planning.problem import H100, Layer, Layout, Problem
-from fusedlinear.private import below_autograd, copies
+from fusedlinear.private import below_autograd, copies, show_flop_counters
 from fusedlinear.settings import state
 from fusedlinear.spec import Spec
 
@@ -50,6 +50,16 @@ def _forward(x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
 torch.library.register_kernel("fusedlinear::forward", None, _forward)
 
 
+def _plain_forward(x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
+    spec, keep_sums = _spec(*fields[:-1]), fields[-1]
+    return (
+        torch_ops.forward_keeping_sums(spec, x, params) if keep_sums else [torch_ops.forward(spec, x, params)]
+    )
+
+
+show_flop_counters("fusedlinear::forward", _plain_forward)
+
+
 @torch.library.register_fake("fusedlinear::forward")
 def _(x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
     pairs = _spec(*fields[:-1]).pairs(params)
@@ -69,6 +79,14 @@ def _chain_backward(grad: Tensor, x: Tensor, params: list[Tensor], *fields: Any)
 @_chain_backward.register_fake
 def _(grad: Tensor, x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
     return [t.new_empty(t.shape) for t, flag in zip((x, *params), fields[-1], strict=True) if flag]
+
+
+def _plain_chain_backward(grad: Tensor, x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
+    found = torch_ops.chain_gradients(_spec(*fields[:-1]), fields[-1], grad, x, params)
+    return [each for each in found if each is not None]
+
+
+show_flop_counters("fusedlinear::chain_backward", _plain_chain_backward)
 
 
 @torch.library.custom_op("fusedlinear::snapshot", mutates_args=())

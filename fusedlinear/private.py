@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,50 @@ function_modes_on: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 without_function_modes = torch._C.DisableTorchFunction
 below_autograd = torch._C._AutoDispatchBelowAutograd  # operators called inside skip their autograd kernels
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
+def _is_traced() -> bool:
+    return True
+
+
+def is_traced() -> bool:
+    """Whether Dynamo is tracing the caller: for torch.compile, or for `fuse`, unlike `is_compiling`."""
+    return False
+
+
+is_traced._torchdynamo_inline = _is_traced  # type: ignore[attr-defined]
+
+
+def constant_when_traced(function: Callable[[], bool]) -> Callable[[], bool]:
+    """`torch.compiler.assume_constant_result`, without the import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def show_flop_counters(operator: str, plain: Callable[..., object]) -> None:
+    """Under FlopCounterMode, run `plain` for `operator`. The public way to register would import Triton."""
+
+    def rule(
+        mode: Any, _: object, types: object, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
+        with mode:
+            return plain(*args, **kwargs)
+
+    class Rules(dict[type, Any]):
+        def get(self, mode: type, default: Any = None) -> Any:
+            return rule if mode.__module__ == "torch.utils.flop_counter" else super().get(mode, default)
+
+    torch._library.simple_registry.singleton.find(operator).torch_dispatch_rules._data = Rules()
+
+
+def version(tensor: Tensor) -> int | None:
+    """How often autograd has seen `tensor` changed in place. Inference tensors keep no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, count: int | None) -> None:
+    if count is not None:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
 
 
 def transformed() -> bool:
@@ -54,8 +99,11 @@ def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def own_parameters(module: nn.Module) -> tuple[Tensor, Tensor | None]:
     """`module.weight, module.bias`, by the short way unless pruning or a parametrisation has moved them."""
-    own = module._parameters
-    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (module.weight, module.bias)  # type: ignore[return-value]
+    attributes = module.__dict__
+    own = attributes["_parameters"]
+    if "weight" in own and "bias" in own and "weight" not in attributes and "bias" not in attributes:
+        return own["weight"], own["bias"]
+    return module.weight, module.bias  # type: ignore[return-value]
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -122,12 +170,9 @@ def linear_parameters(parent: nn.Module) -> tuple[list[Tensor], tuple[bool, ...]
     for child in parent._modules.values():
         if type(child) is not nn.Linear or not is_untouched(child):
             return None
-        own = child._parameters
-        if "weight" not in own or "bias" not in own:
-            return None
-        weight, bias = own["weight"], own["bias"]
+        weight, bias = own_parameters(child)
         params.append(weight)
         biased.append(bias is not None)
         if bias is not None:
             params.append(bias)
-    return params, tuple(biased)  # type: ignore[return-value]
+    return params, tuple(biased)

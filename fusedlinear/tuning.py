@@ -18,6 +18,7 @@ from fusedlinear.backends.forward import plan_route, taking_any_rows
 from fusedlinear.backends.problems import problem_of
 from fusedlinear.backends.support import kernel_device
 from fusedlinear.checks import compute_dtype
+from fusedlinear.owner import module_of
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import Plan, describe
 from fusedlinear.planning.problem import Device, Problem
@@ -80,7 +81,7 @@ def tasks(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> list[Task
     previous, collector = state.calls, _Collector()
     state.calls = collector
     try:
-        with preserved(model), torch.no_grad():
+        with preserved(module_of(model)), torch.no_grad():
             model(*inputs, **keywords)
     finally:
         state.calls = previous

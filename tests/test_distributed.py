@@ -123,7 +123,7 @@ STRATEGIES = {
     "FSDP2 by layer": (fsdp_by_layer, True, [*WITH_LINEARS, "FusedLinear"], ["FusedLinear"]),
     "FSDP2 before fuse": (fsdp_then_fuse, True, FUSED, FUSED),
     "parallelize_module": (parallel_styles, False, WITH_LINEARS, []),
-    "DTensor": (dtensors, False, MODELS, MODELS),
+    "DTensor": (dtensors, False, MODELS, MODELS.keys() - {"fused block"}),
 }
 CASES = [(strategy, model) for strategy, (_, _, models, _) in STRATEGIES.items() for model in models]
 

@@ -9,17 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlinear.activations import Activation
+from fusedlinear.activations import TABLE, Activation
 from fusedlinear.private import addmm_activation
 from fusedlinear.spec import Spec
 
 
 def forward(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-    pairs = spec.pairs(params)
     if spec.gated:
-        return spec.activations[0].apply(F.linear(x, *pairs[0])) * F.linear(x, *pairs[1])
-    for (weight, bias), activation in zip(pairs, spec.activations, strict=True):
-        x = activation.apply(F.linear(x, weight, bias))
+        gate, up = spec.pairs(params)
+        return spec.activations[0].apply(F.linear(x, *gate)) * F.linear(x, *up)
+    at = 0
+    for layer, biased in enumerate(spec.biased):  # on one row, a neater loop costs as much as a layer
+        name, scalars = spec.activations[layer]
+        x = TABLE[name].apply(F.linear(x, params[at], params[at + 1] if biased else None), *scalars)
+        at += 2 if biased else 1
     return x
 
 

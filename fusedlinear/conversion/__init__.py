@@ -1,14 +1,11 @@
 """Find layers, chains and gated layers in a model or a graph, and run each as one fused call.
 
-`tracer` turns a forward into an fx graph and `guards` records what it assumed. `groups` is the matcher,
-`programs` and `codegen` write the fused forward, and `install` puts it in place. `dynamo` applies the same
-matcher to torch.compile's graphs.
+`install` puts fused methods on a model. They learn what to run from `capture`, which hands Dynamo's graphs
+to `match`. `backend` applies the same matcher inside torch.compile, and `explain` reports the outcome.
 """
 
+from fusedlinear.conversion.backend import compile_graph
+from fusedlinear.conversion.explain import explain
 from fusedlinear.conversion.install import fuse, unfuse
-from fusedlinear.conversion.private import announce_backend
-from fusedlinear.conversion.report import explain
 
-__all__ = ["explain", "fuse", "unfuse"]
-
-announce_backend("fusedlinear", "fusedlinear.conversion.dynamo:compile_graph")
+__all__ = ["compile_graph", "explain", "fuse", "unfuse"]

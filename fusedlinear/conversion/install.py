@@ -1,124 +1,141 @@
-"""`fuse` and `unfuse`.
-
-A fused module is the same object with the same attributes. Its class becomes a subclass whose methods pick
-a program, so replicas and copies run on their own parameters, as a bound method on the instance would not.
-"""
+"""`fuse` and `unfuse`. A fused module keeps its class, and gains methods of its own that pick a route."""
 
 from __future__ import annotations
 
 import copyreg
 import functools
 from collections.abc import Callable
-from itertools import chain
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
-from torch import fx, nn
-from torch.compiler import is_dynamo_compiling
-from torch.nn.utils import parametrize
+from torch import nn
 
-from fusedlinear.conversion.analysis import Subject, promising_methods
-from fusedlinear.conversion.codegen import MISS
-from fusedlinear.conversion.outline import Outline, outline
-from fusedlinear.conversion.private import at_compile_time, outside_dynamo
-from fusedlinear.conversion.programs import MOST_PROGRAMS, Program, Programs, write_program
-from fusedlinear.conversion.state import FUSED_METHODS
-from fusedlinear.modules import FusedLinear, FusedMLP
-from fusedlinear.private import has_global_hooks
+from fusedlinear.conversion import programs
+from fusedlinear.conversion.capture.methods import Captures
+from fusedlinear.conversion.capture.sequential import Reader, is_plain_sequential
+from fusedlinear.conversion.match.rewrite import fuse_graph
+from fusedlinear.conversion.notes import note
+from fusedlinear.conversion.private import REPLICATE, dynamo_callback, transform_traced_graph
+from fusedlinear.conversion.selection import Survey
+from fusedlinear.owner import Attributes, Owner, owner_of
+from fusedlinear.private import (
+    function_modes_on,
+    has_global_hooks,
+    intercepted,
+    is_traced,
+    only_default_device,
+)
 
 M = TypeVar("M", bound=nn.Module)
 
-PROGRAMS = "_fusedlinear_programs"  # the one attribute that a fused module gains: Programs by method
+# One for each method of a class, because torch.compile counts recompiles by code object.
+_fused_methods: WeakValueDictionary[tuple[int, str], Callable[..., Any]] = WeakValueDictionary()
 
 
-class Fused:
-    """The first base of a fused module's class. It makes the class act as the user's in every other way."""
+def _fused_method(written: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """What takes the place of the method `name`. It has the signature and the docstring of `written`."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Keeps the subclass out of the registries that the user's class may fill."""
+    def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(owner) is not Owner:  # bound to a module again, as copies and mixed-precision wrappers do
+            module, owner = owner, None if is_traced() else owner_of(owner)
+        elif (module := owner.reference()) is None:
+            module = owner.module()
+        function = getattr(type(module), name)
+        if is_traced():
+            transform_traced_graph(fuse_graph)
+        elif not dynamo_callback():  # or else torch.compile has given up on this frame, but not on the next
+            if intercepted() or (function_modes_on() and not only_default_device()):
+                note(
+                    "declined",
+                    module,
+                    "a transform, a mode, a tracer or an exporter needs to see each operation",
+                )
+            elif has_global_hooks():
+                note("declined", module, "a hook is registered for all modules")
+            elif owner is not None and name in owner.routes:
+                return owner.routes[name].call(function, (module, *args), kwargs)
+        return function(module, *args, **kwargs)
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """`type(model)(...)`, which slicing a Sequential does, builds the user's class."""
-        if (args or kwargs) and _is_ours(cls):
-            return unfused_class(cls)(*args, **kwargs)
-        return object.__new__(cls)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        cls, reduced = type(self), super().__reduce_ex__(2)
-        if _is_ours(cls) and reduced[:2] == (copyreg.__newobj__, (cls,)):  # type: ignore[attr-defined]
-            return _revive, (unfused_class(cls), _fused_methods(cls)), *reduced[2:]
-        return reduced
-
-    def __prepare_scriptable__(self: Any) -> Any:
-        """TorchScript compiles the class's source, so it needs the user's class."""
-        unfuse(self)
-        prepare = getattr(unfused_class(type(self)), "__prepare_scriptable__", None)
-        return self if prepare is None else prepare(self)
-
-
-def _is_ours(cls: type) -> bool:
-    """Whether we made `cls` itself. FSDP and parametrizations may put their own subclass on top of it."""
-    return Fused in cls.__bases__
-
-
-def unfused_class(cls: type) -> Any:
-    return next((base.__bases__[1] for base in cls.__mro__ if _is_ours(base)), cls)
+    if (found := _fused_methods.get((id(written), name))) is None:
+        method.__code__ = method.__code__.replace(co_name=name)
+        found = _fused_methods[id(written), name] = functools.update_wrapper(method, written, updated=())
+    return found
 
 
-def _fused_methods(cls: type) -> tuple[str, ...]:
-    ours = next(filter(_is_ours, cls.__mro__))
-    return tuple(name for name, value in vars(ours).items() if callable(value) and value in FUSED_METHODS)
+def _install(module: nn.Module, routes: dict[str, Captures | Reader]) -> None:
+    attributes = Attributes(vars(module), Owner(module, routes))
+    for name in routes:
+        attributes.add_method(name, _fused_method(getattr(type(module), name), name))
+    # torch and the standard library look these up on the instance.
+    attributes.add_method("__reduce_ex__", _reduce)
+    attributes.add_method("__prepare_scriptable__", _prepare_scriptable)
+    attributes.add_method(REPLICATE, _replicate)
+    object.__setattr__(module, "__dict__", attributes)
 
 
-def _revive(cls: Any, methods: tuple[str, ...]) -> nn.Module:
-    return object.__new__(_fused_class(cls, methods))
+def _remove(module: nn.Module) -> None:
+    if (owner := owner_of(module)) is not None:
+        owner.routes = {}  # a method that someone has kept now runs as written
+        object.__setattr__(module, "__dict__", vars(module).copy())
 
 
-def _program_for_dynamo(module: nn.Module, request: tuple[str, Outline]) -> Program:
-    method, call = request
-    return write_program(Subject(module, unfused_class(type(module)), method), [(call, False)])[0]
-
-
-def _fused_method(cls: type[nn.Module], name: str) -> Callable[..., Any]:
-    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        state, result = self.__dict__, MISS
-        if PROGRAMS not in state or has_global_hooks():
-            pass
-        elif is_dynamo_compiling():
-            request = name, outline((args, kwargs), keep_integers=False)
-            result = at_compile_time(_program_for_dynamo, self, request)(self, args, kwargs)
+def _routes(module: nn.Module, survey: Survey) -> dict[str, Captures | Reader]:
+    routes: dict[str, Captures | Reader] = {}
+    for name, choice in survey.choices(module).items():
+        if name == "forward" and is_plain_sequential(type(module)):
+            routes[name] = Reader(Captures() if choice.captured else None)
         else:
-            programs = state[PROGRAMS][name]
-            for program in programs.written:
-                result = program(self, args, kwargs)
-                if result is not MISS:
-                    return result
-            if len(programs.written) < MOST_PROGRAMS:
-                program = outside_dynamo(Programs.add)(programs, Subject(self, cls, name), args, kwargs)
-                result = program(self, args, kwargs)
-        return getattr(cls, name)(self, *args, **kwargs) if result is MISS else result
-
-    # Dynamo counts recompiles by code object, so each method gets its own.
-    method.__code__ = method.__code__.replace(co_name=name)
-    FUSED_METHODS[functools.update_wrapper(method, getattr(cls, name))] = cls
-    return method
+            routes[name] = Captures(choice.plain_arguments)
+    return routes
 
 
-@functools.cache
-def _fused_class(cls: type[nn.Module], methods: tuple[str, ...]) -> type[nn.Module]:
-    members = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {name: _fused_method(cls, name) for name in methods}
-    metaclass: Any = type(cls)
-    return metaclass(cls.__name__, (Fused, cls), members)
+def _reduce(owner: Owner, protocol: int) -> Any:
+    module = owner.module()
+    cls = type(module)
+    reduced = cls.__reduce_ex__(module, max(protocol, 2))
+    if reduced[:2] != (copyreg.__newobj__, (cls,)):  # type: ignore[attr-defined]
+        return reduced  # the class has its own way to be rebuilt
+    return _revive, (cls, tuple(owner.routes)), *reduced[2:]
 
 
-def can_be_fused(module: nn.Module) -> bool:
-    """Whether there are tensors under the module, and we may subclass its class."""
-    # Parametrizations, GraphModules and TorchScript manage the class of their module themselves.
-    if parametrize.is_parametrized(module) or isinstance(module, (fx.GraphModule, torch.jit.ScriptModule)):
-        return False
-    is_layer = type(module) in (nn.Linear, FusedLinear, FusedMLP)
-    return not is_layer and any(True for _ in chain(module.parameters(), module.buffers()))
+def _revive(cls: type[nn.Module], methods: tuple[str, ...]) -> nn.Module:
+    """An empty module that fuses itself once it has its state. Pickled models name this function.
+
+    The methods to fuse are chosen afresh, since the class may have changed since it was stored.
+    """
+    module = object.__new__(cls)
+
+    def set_state(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        vars(module).pop(programs.ATTRIBUTE, None)
+        if owner_of(module) is None and (routes := _routes(module, Survey())):
+            _install(module, routes)
+
+    vars(module)["__setstate__"] = set_state
+    return module
+
+
+# It builds no class that the user has not allowed, so `torch.load(weights_only=True)` may call it.
+torch.serialization.add_safe_globals([_revive, programs.Programs])
+
+
+def _replicate(owner: Owner) -> nn.Module:
+    """nn.DataParallel makes new replicas at every step, so they share the original's captures."""
+    module = owner.module()
+    replica = getattr(type(module), REPLICATE)(module)
+    _install(
+        replica,
+        {name: route.for_replica() for name, route in owner.routes.items() if name not in vars(replica)},
+    )
+    return replica
+
+
+def _prepare_scriptable(owner: Owner) -> nn.Module:
+    """TorchScript compiles the source of the methods that it finds on the instance."""
+    module = unfuse(owner.module())
+    return module.__prepare_scriptable__() if hasattr(module, "__prepare_scriptable__") else module  # type: ignore[operator]
 
 
 def _modules(model: object) -> list[nn.Module]:
@@ -130,24 +147,20 @@ def _modules(model: object) -> list[nn.Module]:
 def fuse(model: M) -> M:
     """Make `model` run its linear layers, chains and gated layers as fused calls. In place; returns it.
 
-    Its modules, parameters and state_dict stay as they are. `explain` shows what was fused.
+    Its modules, classes, parameters and state_dict stay as they are. `explain` shows what was fused.
     """
-    for module in _modules(unfuse(model)):
-        cls: Any = type(module)
-        if not issubclass(cls, Fused) and can_be_fused(module):
-            methods = outside_dynamo(promising_methods)(module, cls)
-            if methods:
-                object.__setattr__(module, "__class__", _fused_class(cls, methods))
-        if isinstance(module, Fused):
-            vars(module)[PROGRAMS] = {name: Programs() for name in _fused_methods(type(module))}
+    survey = Survey()
+    # Everything that runs the user's code, and so could raise, comes before the first change.
+    chosen = [(module, _routes(module, survey)) for module in _modules(model)]
+    for module, routes in chosen:
+        _remove(module)
+        if routes:
+            _install(module, routes)
     return model
 
 
 def unfuse(model: M) -> M:
     """Undo `fuse`. In place; returns the model."""
     for module in _modules(model):
-        # Under another library's subclass ours has to stay. With no programs it runs the user's code.
-        vars(module).pop(PROGRAMS, None)
-        if _is_ours(type(module)):
-            object.__setattr__(module, "__class__", unfused_class(type(module)))
+        _remove(module)
     return model

@@ -3,30 +3,50 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from importlib.machinery import ModuleSpec
-from importlib.metadata import EntryPoint
-from importlib.util import find_spec
-from itertools import count
-from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
+from torch.fx import Node, _symbolic_trace
 
-T = TypeVar("T")
+REPLICATE = "_replicate_for_data_parallel"
+CALL_IMPLEMENTATION = "_call_impl"  # the method of nn.Module that runs the hooks and the forward
 
-# Where nn.Module keeps what is assigned to it. Reading these is ten times as fast as attribute access.
-TENSOR_STORES = ("_parameters", "_buffers")
-CHILD_STORE = "_modules"
-_REGISTRY = "torch._dynamo.backends.registry"
+# A number that changes whenever the dict does.
+dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
+# Truthy while torch.compile would trace the next Python frame.
+dynamo_callback: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
-def has_stock_call(cls: type) -> bool:
-    """Whether calling an instance runs the hooks and `forward` as nn.Module does."""
-    return all(getattr(cls, name) is getattr(nn.Module, name) for name in ("__call__", "_call_impl"))
+def children(module: nn.Module) -> Iterable[nn.Module]:
+    """In order. Unlike `module.children()`, it repeats a child that is there twice."""
+    return module.__dict__["_modules"].values()
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The dicts that hold the module's hooks."""
+    return [
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    ]
+
+
+def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which a name such as `weight` is looked up, in order."""
+    return [vars(module), module._parameters, module._buffers]
+
+
+def is_exported_or_traced() -> bool:
+    """Whether torch.export or torch.fx is running the model to record it."""
+    return torch.compiler.is_exporting() or _symbolic_trace.is_fx_symbolic_tracing()
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def viewed(tensor: Tensor) -> Tensor:
@@ -62,69 +82,27 @@ def compile_with_inductor(graph: torch.fx.GraphModule, inputs: Sequence[Any], **
     return wrapper(graph, inputs)
 
 
-def outside_dynamo(function: Callable[..., T]) -> Callable[..., T]:
-    """`function`, kept from being compiled. Importing dynamo for this would import Triton."""
-    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
-
-
 def uncompiled() -> AbstractContextManager[Any]:
     """A block in which compiled modules and functions run eagerly."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
-# Dynamo guards on what it reads. Each result has an attribute of its own here, which never changes.
-_results = ModuleType("results")
-_numbers = count()
-_unclaimed: list[str] = []
+def _add_transform(context: Any) -> None:
+    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    transform, backend = context.get_local("transform").as_python_constant(), output.compiler_fn
+    if not (output.export or torch.compiler.is_exporting() or hasattr(backend, "transform")):
+
+        def transform_and_compile(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+            transform(graph)
+            return backend(graph, inputs)
+
+        transform_and_compile.transform = transform  # type: ignore[attr-defined]
+        output.compiler_fn = transform_and_compile
 
 
-def _evaluate(context: Any) -> None:
-    function, argument = (context.get_local(name).as_python_constant() for name in ("function", "argument"))
-    module = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value
-    _unclaimed.append(f"result{next(_numbers)}")
-    setattr(_results, _unclaimed[-1], function(module, argument))
+def transform_traced_graph(transform: Callable[[torch.fx.GraphModule], object]) -> None:
+    """From code that torch.compile is tracing: have `transform` edit the graph before the backend sees it."""
+    if torch.compiler.is_compiling():  # our own captures say no
+        from torch._dynamo.comptime import comptime
 
-
-def _claim() -> str:
-    return _unclaimed.pop()
-
-
-_claim._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def at_compile_time(function: Callable[[nn.Module, Any], T], module: nn.Module, argument: Any) -> T:
-    """From code that dynamo is tracing: really call `function` on the real module and a constant."""
-    from torch._dynamo.comptime import comptime
-
-    comptime(_evaluate)
-    return getattr(_results, _claim())
-
-
-def announce_backend(name: str, location: str) -> None:
-    """Make a torch.compile backend known with no installed entry point, and without importing dynamo."""
-
-    def announce(registry: Any) -> None:
-        registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
-
-    class AfterImport:
-        """Waits on sys.meta_path for dynamo's registry, and leaves once that is imported."""
-
-        def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
-            if fullname != _REGISTRY:
-                return None
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-            spec: Any = find_spec(fullname)
-            execute = spec.loader.exec_module
-
-            def execute_and_announce(module: ModuleType) -> None:
-                del spec.loader.exec_module
-                execute(module)
-                announce(module)
-
-            spec.loader.exec_module = execute_and_announce
-            return spec
-
-    if _REGISTRY in sys.modules:
-        announce(sys.modules[_REGISTRY])
-    else:
-        sys.meta_path.insert(0, AfterImport())
+        comptime(_add_transform)

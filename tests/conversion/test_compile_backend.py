@@ -17,20 +17,28 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import fusedlinear as fl
-from fusedlinear.conversion import dynamo
+from fusedlinear.conversion import backend
+from fusedlinear.conversion.match.rewrite import fuse_graph
+from fusedlinear.dispatch import run
 
 
 @pytest.fixture
 def fused_calls(monkeypatch):
     """The calls that the backend's graphs make, when they are run or traced."""
-    calls, run = [], dynamo.run
-    monkeypatch.setattr(dynamo, "run", lambda spec, *args: calls.append(describe(spec)) or run(spec, *args))
+    calls = []
+
+    def counted(spec, *args):
+        calls.append(describe(spec))
+        return run(spec, *args)
+
+    monkeypatch.setattr(backend, "fuse_graph", lambda module: fuse_graph(module, counted))
     torch.compiler.reset()
     return calls
 
 
 def without_inductor(module, inputs):
-    return dynamo.fuse_graph(module).forward
+    backend.fuse_graph(module)
+    return module.forward
 
 
 def assert_compiles_to_the_same(model, x, backend=without_inductor, **settings):
@@ -44,11 +52,10 @@ def assert_compiles_to_the_same(model, x, backend=without_inductor, **settings):
 
 
 CASES = SPELLINGS | TWO_READERS | {name: (forward, []) for name, forward in LOOK_ALIKES.items()}
-CASES["numpy constant"] = (SPELLINGS["numpy constant"][0], [])  # dynamo makes a tensor of it
 
 
 @pytest.mark.parametrize(("forward", "expected"), CASES.values(), ids=CASES)
-def test_dynamo_graphs_match_as_traced_ones_do(fused_calls, forward, expected):
+def test_the_backend_finds_what_fuse_does(fused_calls, forward, expected):
     assert_compiles_to_the_same(net(forward), rows())
     assert fused_calls == expected
 
@@ -91,7 +98,7 @@ def with_control_flow(self, x):
     return self.c(h).sigmoid() if h.sum() > -100 else h
 
 
-def test_control_flow_that_fuse_leaves_alone(fused_calls):
+def test_control_flow(fused_calls):
     model = net(with_control_flow)
     assert_compiles_to_the_same(model, rows(4))
     assert fused_calls == ["relu tanh", "sigmoid"]
@@ -126,7 +133,8 @@ def test_checkpointed_parts_are_fused(fused_calls):
 def test_on_cuda_a_group_becomes_our_operator(fused_calls):
     with FakeTensorMode(), torch.device("cuda"):
         model, x = mlp().requires_grad_(False), rows()
-    module = dynamo.fuse_graph(torch._dynamo.export(model)(x).graph_module)
+    module = torch._dynamo.export(model)(x).graph_module
+    fuse_graph(module)
     graph = torch.export.export(module, (x,)).graph
     assert sum(str(node.target).startswith("fusedlinear.") for node in graph.nodes) == 1
 
@@ -143,11 +151,10 @@ def test_by_name_through_inductor_with_gradients(fused_calls):
     assert set(fused_calls) == set(MLP)
 
 
-def test_the_name_needs_no_installed_entry_point():
+def test_the_name_needs_no_entry_point_if_dynamo_is_imported_first():
     script = (
-        "import importlib.metadata as m, sys; m.entry_points = lambda **_: m.EntryPoints()\n"
-        "import fusedlinear; assert 'torch._dynamo' not in sys.modules\n"
-        "import torch._dynamo; print(torch._dynamo.lookup_backend('fusedlinear').__name__)"
+        "import importlib.metadata as m; m.entry_points = lambda **_: m.EntryPoints()\n"
+        "import torch._dynamo, fusedlinear; print(torch._dynamo.lookup_backend('fusedlinear').__name__)"
     )
     environment = os.environ | {"PYTHONPATH": str(Path(fl.__file__).parents[1])}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)

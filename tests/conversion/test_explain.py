@@ -1,6 +1,9 @@
 """`explain` says what is fused, by which route, and why the rest is not."""
 
 import copy
+import cProfile
+import random
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ import torch.nn.functional as F
 from conversion_support import Policy, groups, mlp, net, rows
 from test_fuse_coverage import Perceptron
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, prune
 
 import fusedlinear as fl
 from fusedlinear.dispatch import record
@@ -53,22 +56,13 @@ def test_our_modules_and_functions_are_reported():
         (("a",), "4-4 gelu"),
     ]
     assert [row.calls for row in report.fused] == [2, 1, 1]
-    assert not report.is_preview and reasons(report) == dict.fromkeys("bc", "no traced code calls it")
+    assert not report.left_alone  # b and c are never called
     report = fl.explain(fl.gated_linear, rows(), rows(3, 4), rows(3, 4), activation="relu")
     assert fused(report) == [(("(unnamed weight)",) * 2, "4-3 gated by relu")]
 
 
 def test_hand_written_weights_go_by_their_own_names():
     assert fused(fl.explain(Perceptron(), rows(5, 3))) == [(("layer1.w", "layer2.w"), "3-4-1 sigmoid")]
-
-
-def branches(self, x):
-    return self.a(x).relu() if x.sum() > -100 else x
-
-
-def keeps(self, x):
-    self.kept = self.a(x).relu()
-    return self.kept
 
 
 def hooked(module):
@@ -80,22 +74,23 @@ def then(self, x):
     return self.then(self.a(x))
 
 
-LINE = branches.__code__.co_firstlineno + 1
+def in_sequence(layer, following):
+    return nn.Sequential(OrderedDict(a=layer, then=following))
+
+
+def draws(self, x):
+    return self.a(x).relu() * random.random()
+
+
 REASONS = {
-    f"Net.forward branches on a value that is known only when it runs (test_explain.py:{LINE})": net(
-        branches
-    ),
-    "Net.forward keeps a value on an object": net(keeps),
+    "draws cannot be captured: it draws from Python's random module": net(draws),
     "its result has more than one reader": net(lambda s, x: (z := s.a(x), z.relu())),
     "dropout follows, which is active in training mode": net(lambda s, x: F.dropout(s.a(x)).relu()),
     "Mish follows, which does not fuse": net(then, then=nn.Mish()),
     "BatchNorm1d follows, which does not fuse": net(then, then=nn.BatchNorm1d(4)),
-    "ReLU follows, and it has a hook": net(then, then=hooked(nn.ReLU())),
-    "it has a hook": net(then, a=hooked(nn.Linear(4, 4)), then=nn.ReLU()),
-    "its weight is parametrised": net(
-        then, a=parametrizations.spectral_norm(nn.Linear(4, 4)), then=nn.ReLU()
-    ),
-    "not reached by this call, or ruled out by": net(lambda s, x: s.a(x).softmax(0)),
+    "ReLU follows, and it has a hook": in_sequence(nn.Linear(4, 4), hooked(nn.ReLU())),
+    "it has a hook": in_sequence(hooked(nn.Linear(4, 4)), nn.ReLU()),
+    "its dtype, its shape or autocast rules a fused call out": net(lambda s, x: s.a(x).softmax(0)),
 }
 
 
@@ -104,14 +99,37 @@ def test_a_layer_left_alone_has_its_reason(reason, model):
     assert reasons(fl.explain(fl.fuse(model), rows()))["a"].startswith(reason)
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [parametrizations.weight_norm, parametrizations.spectral_norm, lambda m: prune.identity(m, "weight")],
+    ids=["weight norm", "spectral norm", "pruning"],
+)
+def test_a_derived_weight_goes_by_the_name_of_its_layer(wrap):
+    report = fl.explain(net(then, a=wrap(nn.Linear(4, 4)), then=nn.ReLU()), rows())
+    assert [row.layers for row in report.fused + report.left_alone] == [("a",)]
+
+
+def test_a_bound_method_has_the_names_of_its_module():
+    for model in (Policy(), fl.fuse(Policy())):
+        assert fl.explain(model.forward, rows()).fused[0].layers == ("fc1", "fc2")
+
+
+def test_a_running_profiler_survives_a_capture_and_explain():
+    with cProfile.Profile() as profile:
+        assert groups(fl.fuse(net(then, then=nn.ReLU())), rows())
+        assert list(reasons(fl.explain(Policy(), rows()))) == ["value"]
+        hooked(nn.ReLU())
+    assert any(entry.code is hooked.__code__ for entry in profile.getstats())
+
+
 def test_reasons_beyond_the_layer():
     model = nn.Sequential(fl.fuse(nn.Sequential(nn.Linear(4, 4), nn.ReLU())), mlp())
-    assert set(reasons(fl.explain(model, rows())).values()) == {"fl.fuse has not been applied to it"}
+    assert set(reasons(fl.explain(model, rows())).values()) == {"no fused method calls it"}
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert set(reasons(fl.explain(model, rows())).values()) == {"a hook is registered for all modules"}
+        assert set(reasons(fl.explain(model[0], rows())).values()) == {"a hook is registered for all modules"}
     model = fl.FusedMLP([4, 4, 4])
     hooked(model.layers[1])
-    assert all("hooked or wrapped" in reason for reason in reasons(fl.explain(model, rows())).values())
+    assert ["hooked or wrapped" in each for each in reasons(fl.explain(model, rows())).values()] == [True] * 2
 
 
 def test_the_reasons_are_those_of_the_given_call():

@@ -87,7 +87,6 @@ SPELLINGS = {
     "torch.add": (lambda s, x: torch.add(torch.matmul(x, s.a.weight), s.a.bias).tanh(), ["tanh"]),
     "addmm": (lambda s, x: torch.addmm(s.a.bias, x, s.a.weight).relu(), ["relu"]),
     "sine": (lambda s, x: torch.sin(30 * s.b(torch.sin(s.a(x) * 30.0))), ["sin(30) sin(30)"]),
-    "numpy constant": (lambda s, x: torch.sin(np.sqrt(4) * s.a(x)), ["sin(2)"]),
     "gelu by power": (lambda s, x: s.b(gelu_by_power(s.a(x))), ["gelu_tanh identity"]),
     "gelu by products": (lambda s, x: gelu_by_products(s.a(x)), ["gelu_tanh"]),
     "gelu by erf": (lambda s, x: (z := s.a(x)) * 0.5 * (1 + torch.erf(z / math.sqrt(2))), ["gelu"]),
@@ -123,6 +122,7 @@ LOOK_ALIKES = {
     "shifted sine": lambda s, x: torch.sin(30 * s.a(x) + 1),
     "learned frequency": lambda s, x: torch.sin(s.b.bias * s.a(x)),
     "active dropout": lambda s, x: F.dropout(s.a(x)).relu(),
+    "frequency from numpy": lambda s, x: torch.sin(np.sqrt(4) * s.a(x)),
     "lone layer": lambda s, x: s.a(x),
 }
 
@@ -294,7 +294,7 @@ def test_parameter_lists_module_dicts_and_settings_objects():
     assert check(model, rows(), head="right") == ["leaky_relu(0.5) leaky_relu(0.5) tanh"]
 
 
-def test_an_untraceable_forward_costs_only_itself():
+def test_a_child_that_branches_on_a_value_is_fused_and_so_is_what_follows():
     encoder = net(
         lambda s, x: s.body(x) if x.sum() > -100 else x, body=nn.Sequential(nn.Linear(4, 4), nn.ELU())
     )
@@ -321,7 +321,8 @@ def test_methods_beside_forward_are_fused():
             return self.decode(self.down(x)) if x.dim() == 2 else x
 
     model = fl.fuse(Autoencoder())
-    assert groups(model.decode, rows(5, 2)) == check(model, rows()) == ["sigmoid"]
+    assert groups(model.decode, rows(5, 2)) == ["sigmoid"]
+    assert check(model, rows()) == ["identity sigmoid"]
 
 
 def test_lazy_layers_fuse_once_they_have_their_shapes():

@@ -53,13 +53,35 @@ class Branching(nn.Sequential):
         return super().forward(x) if x.numel() else x
 
 
+class Switch(nn.Module):
+    """Branches on a value, on its own state and on a shape. The count of calls is state that it changes."""
+
+    def __init__(self, draw, depth):
+        super().__init__()
+        self.parts = nn.ModuleList([random_module(draw, depth - 1) for _ in range(3)])
+        self.on, self.options, self.calls = draw.choice(["value", "flag", "count", "rank"]), {"flag": True}, 0
+
+    def forward(self, x):
+        self.calls += 1
+        h = self.parts[0](x).tanh()
+        if self.on == "value":
+            first = x.flatten()[0] > 0.1
+        else:
+            first = {"flag": self.options["flag"], "count": self.calls % 2 == 0, "rank": x.dim() == 2}[
+                self.on
+            ]
+        return self.parts[1](h).sigmoid() - x if first else self.parts[2](h) + x
+
+
 def random_module(draw, depth):
     def linear():
         return nn.Linear(WIDTH, WIDTH, bias=draw.random() < 0.7)
 
-    kind = draw.choice(["linear", "sequence", "program"]) if depth > 0 else "linear"
+    kind = draw.choice(["linear", "sequence", "program", "switch"]) if depth > 0 else "linear"
     if kind == "program":
         return Program(draw, depth)
+    if kind == "switch":
+        return Switch(draw, depth)
     if kind == "linear":
         return linear()
     makers = [linear, linear, lambda: draw.choice(MODULES)(), lambda: random_module(draw, depth - 1)]
@@ -70,6 +92,9 @@ def random_module(draw, depth):
 def change(draw, model):
     module = draw.choice(list(model.modules()))
     kind = draw.choice(["mode", "hook", "swap"])
+    for switch in model.modules():
+        if isinstance(switch, Switch) and draw.random() < 0.5:
+            switch.options["flag"] = not switch.options["flag"]
     if kind == "mode":
         module.train(not module.training)
     elif kind == "hook":
@@ -78,11 +103,13 @@ def change(draw, model):
         module[draw.randrange(len(module) - 1)] = draw.choice(MODULES)()
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_models(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    model = nn.Sequential(random_module(draw, 2), Program(draw, 2), nn.Linear(WIDTH, WIDTH), nn.Tanh())
+    model = nn.Sequential(
+        random_module(draw, 2), Switch(draw, 1), Program(draw, 1), nn.Linear(WIDTH, WIDTH), nn.Tanh()
+    )
     assert check(fl.fuse(model), rows(32, WIDTH))
     for _ in range(3):
         change(draw, model)

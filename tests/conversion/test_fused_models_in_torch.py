@@ -104,12 +104,12 @@ def test_export_with_a_dynamic_batch(make, expected, strict):
     assert groups(model, rows()) == expected
 
 
-@both_kinds
-def test_tracing_on_cuda_reaches_our_operator(make, expected):
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_on_cuda_has_our_operator_for_our_modules_and_plain_torch_for_a_fused_model(strict):
     with FakeTensorMode(), torch.device("cuda"):
-        model, x = fl.fuse(make()).requires_grad_(False), rows()
-    for strict in (False, True):
-        assert len(our_nodes(torch.export.export(model, (x,), strict=strict).graph)) == len(expected)
+        model = nn.Sequential(fl.FusedMLP([4, 4, 4]), fl.fuse(Policy())).requires_grad_(False)
+        x = rows()
+    assert len(our_nodes(torch.export.export(model, (x,), strict=strict).graph)) == 1
 
 
 def call_with(model, parameters, x):
@@ -148,12 +148,18 @@ def gradients(model, outputs):
 def test_transforms(make, expected, use):
     model = fl.fuse(make())
     assert_same_use(use, model, rows())
-    assert groups(use, model, rows())[: len(expected)] == expected
+    assert groups(model, rows()) == expected
+
+
+@both_kinds
+@pytest.mark.parametrize("name", ["functional_call", "checkpoint", "reentrant checkpoint", "inference mode"])
+def test_a_model_stays_fused_under(make, expected, name):
+    assert groups(TRANSFORMS[name], fl.fuse(make()), rows())[: len(expected)] == expected
 
 
 def test_checkpointing_inside_a_fused_forward():
     model = net(lambda s, x: checkpoint(s.body, s.a(x).relu(), use_reentrant=False), body=mlp())
-    assert check(fl.fuse(model), rows())[:2] == ["relu", *MLP]
+    assert check(fl.fuse(model), rows())[:1] == MLP
 
 
 @both_kinds

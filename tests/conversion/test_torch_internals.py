@@ -2,22 +2,49 @@
 
 import pytest
 import torch
+from conversion_support import net, rows
 from torch import nn
 
 from fusedlinear.conversion import private
 
 
-def test_modules_keep_their_members_in_these_stores():
-    module = nn.Sequential(nn.ReLU())
+def test_modules_keep_their_members_in_these_tables():
+    relu = nn.ReLU()
+    module = nn.Sequential(relu, relu)
     module.p, module.b = nn.Parameter(torch.ones(1)), nn.Buffer(torch.ones(1))
-    stores = (*private.TENSOR_STORES, private.CHILD_STORE)
-    assert [list(vars(module)[store]) for store in stores] == [["p"], ["b"], ["0"]]
+    attributes, *others = private.tensor_tables(module)
+    assert attributes is vars(module) and list(map(list, others)) == [["p"], ["b"]]
+    assert list(private.children(module)) == [relu, relu]
 
 
-@pytest.mark.parametrize("name", ["__call__", "_call_impl"])
-def test_a_replaced_call_is_noticed(name):
-    assert private.has_stock_call(nn.Linear)
-    assert not private.has_stock_call(type("Own", (nn.Linear,), {name: lambda self: None}))
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_every_kind_of_hook_goes_into_a_table_that_is_there_already(kind):
+    module = nn.ReLU()
+    tables = private.hook_tables(module)
+    with getattr(module, f"register_{kind}_hook")(print):
+        assert any(tables)
+    assert not any(tables)
+
+
+def test_a_dicts_version_changes_with_each_change_of_an_attribute():
+    module, versions = nn.LeakyReLU(), []
+    for module.negative_slope in map(float, range(100)):  # enough for Python to specialise the store
+        versions.append(private.dict_version(vars(module)))
+    assert len(set(versions)) == 100 and private.dict_version(vars(module)) == versions[-1]
+
+
+def test_a_module_is_called_and_replicated_through_these_methods():
+    module = nn.ReLU()
+    setattr(module, private.CALL_IMPLEMENTATION, lambda: "called")
+    assert module() == "called"
+    assert private.REPLICATE in nn.parallel.replicate.__code__.co_names
+
+
+def test_export_and_fx_are_seen():
+    seen = []
+    module = net(lambda self, x: seen.append(private.is_exported_or_traced()) or x)
+    module(rows()), torch.fx.symbolic_trace(module), torch.export.export(module, (rows(),), strict=False)
+    assert seen == [False, True, True]
 
 
 def test_a_transpose_leads_back_to_its_parameter():
@@ -52,41 +79,31 @@ def test_inductor_gets_the_mode():
         )
 
 
-def test_code_can_be_kept_from_dynamo():
-    def probe(x):
-        return x + torch.compiler.is_compiling()
-
-    compiled, kept = torch.compile(probe, backend="eager"), private.outside_dynamo(probe)
+def test_compiled_code_can_be_run_eagerly():
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
     assert compiled(torch.zeros(())) == 1
-    assert torch.compile(lambda x: kept(x), backend="eager")(torch.zeros(())) == 0
     with private.uncompiled():
         assert compiled(torch.zeros(())) == 0
 
 
-def test_a_function_runs_on_the_real_module_while_dynamo_traces():
-    seen = []
-
-    def make(module, argument):
-        seen.append((module, argument))
-        return lambda x: x + 1
-
-    module = nn.ReLU()
-    compiled = torch.compile(
-        lambda x: private.at_compile_time(make, module, ("a", torch.Tensor))(x),
-        backend="eager",
-        fullgraph=True,
-    )
-    assert [compiled(torch.zeros(())) for _ in range(2)] == [1, 1]
-    assert seen == [(module, ("a", torch.Tensor))]
+def test_a_frame_that_dynamo_skips_sees_its_callback():
+    look = torch.compiler.disable(lambda: bool(private.dynamo_callback()), recursive=False)
+    assert not look() and torch.compile(lambda: look(), backend="eager")()
 
 
-def test_a_backend_can_be_announced_after_dynamo_is_imported(monkeypatch):
-    from torch._dynamo.backends import registry
+def test_traced_code_can_have_its_graph_transformed_before_the_backend_gets_it():
+    order = []
 
-    for table in ("_BACKENDS", "_COMPILER_FNS"):
-        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
-    private.announce_backend("announced", "conversion_support:mlp")
-    assert registry.lookup_backend("announced").__name__ == "mlp"
+    def transform(module):
+        order.append("transform")
+
+    def function(x):
+        private.transform_traced_graph(transform)
+        private.transform_traced_graph(transform)
+        return x + 1
+
+    torch.compile(function, backend=lambda m, _: order.append("backend") or m, fullgraph=True)(rows())
+    assert order == ["transform", "backend"]
 
 
 def test_a_float_that_dynamic_makes_symbolic_gives_its_value():

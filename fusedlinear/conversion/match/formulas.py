@@ -14,7 +14,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from fusedlinear.activations import Activation
-from fusedlinear.conversion.nodes import ARITHMETIC, activation_call, is_private, number, operation
+from fusedlinear.conversion.match.nodes import ARITHMETIC, activation_call, is_private, number, operation
 
 Terms = dict[tuple[int, int], float]  # (power of z, power of f): coefficient
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from fusedlinear.activations import IDENTITY, Activation
-from fusedlinear.conversion.formulas import spelled_activation
-from fusedlinear.conversion.needs import Needs, both
-from fusedlinear.conversion.nodes import (
+from fusedlinear.conversion.match.formulas import spelled_activation
+from fusedlinear.conversion.match.needs import Needs, both
+from fusedlinear.conversion.match.nodes import (
     activation_call,
     arguments,
     example,
@@ -105,18 +105,11 @@ def _without_flattening(layer: Layer) -> Layer:
     x = flat.args[0]
     outputs, inputs = layer.shape
     before, after = example(x), example(back)
-    if before is not None and after is not None:
-        shapes = (before.shape[-1:], after.shape), ((inputs,), (*before.shape[:-1], outputs))
-        fits = before.dtype == example(flat).dtype and _same(*([list(s) for s in pair] for pair in shapes))  # type: ignore[union-attr]
-        sizes = [node for node in flat.all_input_nodes[1:] if operands(node, "size")[:1] == (x,)]
-    else:
-        if len(flat.args) != 3 or len(back.args) != 2 or len(operands(back.args[1], "add")) != 2:
-            return layer
-        leading, last = operands(back.args[1], "add")
-        size, index = operands(leading, "getitem") or (None, None)
-        fits = flat.args[1] == -1 and operands(flat.args[2], "size") == (x, -1) and last == (outputs,)
-        fits &= operands(size, "size") == (x,) and index == slice(None, -1)
-        sizes = [size, leading, back.args[1], flat.args[2]]
+    if before is None or after is None:
+        return layer
+    shapes = (before.shape[-1:], after.shape), ((inputs,), (*before.shape[:-1], outputs))
+    fits = before.dtype == example(flat).dtype and _same(*([list(s) for s in pair] for pair in shapes))  # type: ignore[union-attr]
+    sizes = [node for node in flat.all_input_nodes[1:] if operands(node, "size")[:1] == (x,)]
     nodes = (*sizes, flat, *layer.nodes, back)
     return replace(layer, x=x, nodes=nodes) if fits and is_private(nodes, back) else layer
 

@@ -9,9 +9,9 @@ from functools import reduce
 from torch.fx import Graph, Node
 
 from fusedlinear.activations import IDENTITY
-from fusedlinear.conversion.layers import Layer, Operand, activated, layer_at
-from fusedlinear.conversion.needs import Needs, both
-from fusedlinear.conversion.nodes import is_harmless, is_private, operands, operation, thread_overwrites
+from fusedlinear.conversion.match.layers import Layer, Operand, activated, layer_at
+from fusedlinear.conversion.match.needs import Needs, both
+from fusedlinear.conversion.match.nodes import is_harmless, is_private, operands, operation, thread_overwrites
 from fusedlinear.spec import Spec
 
 

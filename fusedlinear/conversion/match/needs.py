@@ -8,12 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedlinear.checks import check_call
-from fusedlinear.dispatch import run
 from fusedlinear.private import TRACING_TYPES, any_autocast
-from fusedlinear.spec import Spec
 
-_PLAIN = (Tensor, nn.Parameter, *TRACING_TYPES)
+PLAIN = (Tensor, nn.Parameter, *TRACING_TYPES)
 _ANY_RANK = 64  # torch's own limit
 
 
@@ -34,28 +31,9 @@ def both(first: Needs | None, second: Needs | None) -> Needs | None:
 
 def are_met(needs: Needs, x: Tensor, params: Sequence[Tensor]) -> bool:
     least_rank, most_rank, autocast, float64 = needs
-    if type(x) not in _PLAIN or x.layout != torch.strided or not least_rank <= x.dim() <= most_rank:
+    if type(x) not in PLAIN or x.layout != torch.strided or not least_rank <= x.dim() <= most_rank:
         return False
     for param in params:
-        if type(param) not in _PLAIN or param.layout != torch.strided or param.dim() > 2:
+        if type(param) not in PLAIN or param.layout != torch.strided or param.dim() > 2:
             return False
     return (autocast or not any_autocast()) and (float64 or x.dtype != torch.float64)
-
-
-def is_valid(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> bool:
-    """Whether our functions take these arguments. torch takes more: integers, a broadcast bias."""
-    try:
-        check_call(spec, x, params)
-    except Exception:
-        return False
-    return True
-
-
-def attempt(spec: Spec, x: Tensor, params: Sequence[Tensor]) -> Tensor | None:
-    """The fused result, or None if the user's own code must serve these arguments or raise on them."""
-    try:
-        return run(spec, x, params)
-    except Exception:
-        if is_valid(spec, x, params):
-            raise
-    return None

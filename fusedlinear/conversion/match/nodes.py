@@ -1,4 +1,4 @@
-"""What a node of a graph does, however it was spelled. Our tracer's graphs and dynamo's read alike."""
+"""What a node of a graph does, however it was spelled."""
 
 from __future__ import annotations
 

@@ -1,0 +1,290 @@
+"""Every use of Dynamo's internals: trace one frame, apart from torch.compile's caches, limits and settings.
+
+torch.compile hooks the interpreter and keeps its results on the user's code objects. We call the tracer
+beneath it, and keep the rewritten bytecode and its guards ourselves.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import gc
+import logging
+import os
+import random
+import threading
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch._dynamo import config, convert_frame, guards, output_graph, pgo, source, utils
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
+from torch._dynamo.variables import builder, functions
+from torch._dynamo.variables import torch as torch_variables
+from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+from torch._guards import CompileContext, compile_context
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental import _config as shape_config
+
+from fusedlinear.dispatch import run_in_graph
+
+LOCK = convert_frame.compile_lock
+MOST_NODES = 2000  # a sampler's loop would be unrolled, at several milliseconds an operation
+_CACHED_FUNCTION = type(functools.cache(len))
+_LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+# These update their running statistics or their table without telling autograd.
+_UNCOUNTED_WRITERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
+
+SETTINGS = {
+    # Guard everything. By default Dynamo assumes that these do not change.
+    "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    "use_recursive_dict_tags_for_guards": False,
+    # Leave to Python whatever Dynamo would translate into something slightly different.
+    "rewrite_assert_with_torch_assert": False,
+    "trace_numpy": False,
+    "enable_dynamo_decompositions": False,
+    "capture_autograd_function": False,  # its traced backward pass has no second derivative
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "trace_autograd_ops": False,
+    "nested_graph_breaks": False,
+    "replay_side_effects": True,
+    "reorderable_logging_functions": set(),
+    "ignore_logging_functions": set(),
+    "ignore_logger_methods": set(),
+    # A size or a number becomes symbolic once it has changed.
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "specialize_int": False,
+    "specialize_float": False,
+    "allow_unspec_int_on_nn_module": True,
+    "force_parameter_static_shapes": True,
+    "record_runtime_overhead": False,
+}
+
+torch.compiler.allow_in_graph(run_in_graph)
+
+
+class Trace(NamedTuple):
+    code: CodeType  # calls the graph, then makes the function's side effects and its result
+    check: Callable[[dict[str, Any]], bool]  # of a frame's variables: whether `code` is right for them
+    guarded_objects: list[object]  # known by their ids, so `check` is void once one has died
+    remove_globals: list[Callable[[], None]]  # those that `code` needs, and that Dynamo has added
+    graph_break: str | None  # why the trace stops before the function's end
+    continuations: dict[str, FunctionType]  # what `code` calls after that, by their global names
+    user_code: list[CodeType]  # of each traced function that is not torch's or ours, outermost first
+
+
+class _Guards(guards.CheckFunctionManager):
+    def id_ref(self, obj: object, obj_str: str) -> int:
+        """Dynamo's own would register a finaliser, and with it keep all of this alive as long as `obj`."""
+        try:  # noqa: SIM105
+            self._weakrefs.setdefault(id(obj), weakref.ref(obj))
+        except TypeError:
+            pass
+        return id(obj)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without the warnings and the log records of this thread."""
+    thread = threading.get_ident()
+
+    def from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    loggers = [each for name, each in [*logging.root.manager.loggerDict.items()] if name.startswith("torch")]
+    handlers = {handler for logger in loggers for handler in getattr(logger, "handlers", ())}
+    with ExitStack() as stack:
+        for handler in handlers:
+            handler.addFilter(from_another_thread)
+            stack.callback(handler.removeFilter, from_another_thread)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextmanager
+def collected() -> Iterator[None]:
+    """Free the block's reference cycles at its end. Dynamo's hold the model, which `del` should free."""
+    was_enabled = gc.isenabled()
+    gc.disable()  # so that they all stay in the youngest generation, which is quick to collect
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if was_enabled:
+            gc.enable()
+
+
+def _is_users(function: object) -> bool:
+    return (getattr(function, "__module__", None) or "").partition(".")[0] not in ("torch", "fusedlinear")
+
+
+def _objection_to_node(tracer: Any, *_: object) -> str | None:
+    return f"it has more than {MOST_NODES} operations" if len(tracer.graph.nodes) > MOST_NODES else None
+
+
+def _objection_to_value(_: object, value: object, *__: object) -> str | None:
+    """Dynamo changes the order of random draws or replays them, skips caches, and freezes marked results."""
+    owner = value.__self__ if isinstance(value, (MethodType, BuiltinMethodType)) else value
+    if owner is random.Random or isinstance(owner, random.Random):
+        return "it draws from Python's random module"
+    if isinstance(value, _CACHED_FUNCTION) and _is_users(value):
+        return "it calls a function that has a cache"
+    function = value.__func__ if isinstance(value, MethodType) else value
+    if (
+        isinstance(function, FunctionType)
+        and "_dynamo_marked_constant" in vars(function)
+        and _is_users(function)
+    ):
+        return "it calls a function marked with assume_constant_result"
+    return None
+
+
+@contextmanager
+def _objecting() -> Iterator[None]:
+    """End the trace where Dynamo would take too long, or would not do what Python does."""
+    objections: list[str] = []
+
+    def checked(cls: type, name: str, objection: Callable[..., str | None]) -> Any:
+        method = getattr(cls, name)
+
+        @functools.wraps(method)
+        def check_first(*args: Any, **kwargs: Any) -> Any:
+            if found := objection(*args, *kwargs.values()):
+                objections.append(found)
+                raise RuntimeError(found)
+            return method(*args, **kwargs)
+
+        return patch.object(cls, name, check_first)
+
+    with (
+        checked(output_graph.SubgraphTracer, "create_node", _objection_to_node),
+        checked(builder.VariableBuilder, "_wrap", _objection_to_value),
+        checked(functions.UserFunctionVariable, "__init__", _objection_to_value),
+        checked(functions.WrapperUserFunctionVariable, "__init__", _objection_to_value),
+    ):
+        try:
+            yield
+        finally:
+            if objections:  # Dynamo may have swallowed the error, or wrapped it in its own
+                raise RuntimeError(objections[0])
+
+
+@contextmanager
+def _isolated(history: dict[Any, Any]) -> Iterator[None]:
+    """Dynamo with our settings, and with none of the state that the user's own compiles build up."""
+    states = torch_variables.tracing_state_functions()
+    # Code that asks whether it is being compiled must take the branch that it takes without `fuse`.
+    eager_answers = {question: False for question, answer in states.items() if answer is True}
+    counters = copy.deepcopy(utils.counters)
+    with (
+        config.patch({name: value for name, value in SETTINGS.items() if hasattr(config, name)}),
+        # Sizes that happen to be equal need not stay so.
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState, history)),
+        patch.object(convert_frame, "initial_global_state", convert_frame.GlobalStateGuard()),
+        patch.dict(states, eager_answers),
+        compile_context(CompileContext(convert_frame.get_compile_id({}))),
+        utils.get_metrics_context(),
+        utils.dynamo_timed("fusedlinear_capture"),
+        torch_function_mode_stack_state_mgr,
+    ):
+        try:
+            yield
+            history.update(pgo.get_code_state())
+        finally:
+            utils.counters.clear()
+            utils.counters.update(counters)
+
+
+def _guard_against_shadowing(output: Any) -> None:
+    """An entry in a module's `__dict__` hides the parameter of that name, which Dynamo does not foresee."""
+    for origin in {guard.originating_source for guard in output.guards}:
+        store = getattr(origin, "base", None)
+        if isinstance(origin, source.DictGetItemSource) and isinstance(origin.index, str):  # noqa: SIM102
+            if getattr(store, "member", None) in ("_parameters", "_buffers"):
+                absent = functools.partial(guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=origin.index)
+                output.guards.add(store.base.make_guard(absent))  # type: ignore[union-attr]
+
+
+def trace(
+    function: FunctionType,
+    scope: dict[str, Any],
+    history: dict[Any, Any],
+    backend: Callable[[GraphModule], Callable[..., Any]],
+) -> Trace:
+    """Trace `function` on the frame variables `scope`, up to its end or its first graph break.
+
+    `history` carries what has varied from one trace of a function to the next.
+    """
+    if config.disable:
+        raise RuntimeError("Dynamo is disabled")
+    code, namespace, compiled = function.__code__, function.__globals__, {}
+
+    def compile_graph(module: GraphModule, inputs: object) -> Callable[..., Any]:
+        compiled[module.meta["backend_id"]] = run = backend(module)
+        return run
+
+    frame: Any = (code, namespace, dict(scope), function.__builtins__, function.__closure__ or ())
+    with _quietly(), _isolated(history), _objecting():
+        result = convert_frame.compile_frame(*frame, compile_graph, False, set(), frame_state={})
+        output: Any = result.tracer_output.output_graph
+        _guard_against_shadowing(output)
+        with torch_function_mode_stack_state_mgr.temp_restore_stack():
+            manager = _Guards(code, output)
+    namespace.update(compiled)  # without the wrapper that hides the graph from torch.compile's hook
+    stop = output.compile_subgraph_reason
+    return Trace(
+        code=result.bytecode,
+        check=manager.guard_manager.root.check,
+        guarded_objects=[value for ref in manager._weakrefs.values() if (value := ref()) is not None],
+        remove_globals=output.cleanups,
+        graph_break=stop.reason if stop.graph_break else None,
+        continuations={name: namespace[name] for name in output.installed_globals if "__resume_at" in name},
+        user_code=[each for each in output.traced_code if not each.co_filename.startswith(_LIBRARY_FOLDERS)],
+    )
+
+
+def makes_continuation(function: FunctionType) -> bool:
+    """For the rest of a function with a closure, Dynamo gives a function that makes it from the cells."""
+    return not function.__code__.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
+
+
+def origin(placeholder: Node) -> str | None:
+    """The expression for a graph's input, in terms of the frame's variables `L` and its globals `G`."""
+    argument = placeholder.meta.get("grapharg")
+    return None if argument is None else argument.source.name
+
+
+def changes_inputs(graph: Graph) -> bool:
+    """Whether the graph may write to the memory of one of its inputs, also through a view or `.data`."""
+    examples = {
+        node: value
+        for node in graph.nodes
+        if isinstance(value := node.meta.get("example_value"), torch.Tensor) and value.layout == torch.strided
+    }
+    written = {value.untyped_storage()._cdata for value in examples.values() if value._version}
+    inputs = {value.untyped_storage()._cdata for node, value in examples.items() if node.op == "placeholder"}
+    names = {getattr(node.target, "__name__", None) for node in graph.nodes}
+    return bool(written & inputs or names.intersection(_UNCOUNTED_WRITERS))
+
+
+def is_beyond_tensor_ops(node: Node) -> bool:
+    """Whether a node runs a subgraph or enters a mode, and so only acts as written under a full compiler."""
+    if node.op in ("get_attr", "call_module") or isinstance(node.target, torch._ops.HigherOrderOperator):
+        return True
+    packages = ("amp", "autograd", "_functorch", "_C._functorch", "_dynamo", "distributed")
+    return (getattr(node.target, "__module__", None) or "").startswith(tuple(f"torch.{p}" for p in packages))

@@ -1,0 +1,93 @@
+"""One of Dynamo's graphs, fused and made into a plain function that fails as the user's code would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from fusedlinear.activations import TABLE
+from fusedlinear.conversion import stock
+from fusedlinear.conversion.capture import dynamo
+from fusedlinear.conversion.capture.calls import GraphFailed
+from fusedlinear.conversion.match.nodes import PRODUCTS, operation
+from fusedlinear.conversion.match.reasons import reasons
+from fusedlinear.conversion.match.rewrite import fuse_graph
+from fusedlinear.conversion.notes import Note
+from fusedlinear.dispatch import run_for_fuse
+from fusedlinear.settings import state
+
+OPERATION_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError, AssertionError)
+
+
+class Findings(NamedTuple):
+    """What fusing a graph came to. The defaults are those of a function with no tensor operations."""
+
+    has_layers: bool = False
+    has_groups: bool = False
+    bindings: stock.Bindings = stock.Bindings()  # of the torch functions that the graph stands for
+    notes: tuple[Note, ...] = ()  # for `explain`; each subject is the expression for a weight
+    refusal: str | None = None  # why the graph must not run; completes "the method ..."
+
+
+def fuse(module: GraphModule) -> tuple[Callable[..., Any], Findings]:
+    """The function to call in the graph's place, and what was found in it."""
+    graph = module.graph
+    if any(map(dynamo.is_beyond_tensor_ops, graph.nodes)):
+        return module, Findings(refusal="has a checkpoint, an autocast block, a transform or a collective")
+    has_layers = any(operation(node) in PRODUCTS for node in graph.nodes)
+    notes = tuple(
+        Note(each.kind, origin, each.text)
+        for each in reasons(graph)
+        if (origin := dynamo.origin(each.weight))
+    )
+    changes_inputs = dynamo.changes_inputs(graph)
+    before = _calls(graph)
+    has_groups = bool(fuse_graph(module, run_for_fuse))
+
+    # Dynamo takes torch's functions for constants, so a later patch on one would go unseen.
+    functions = stock.function_bindings(name for op, name in before.values() if op == "call_function")
+    # A fused call also skips whatever the operations that it replaces would have called.
+    after = _calls(graph)
+    replaced = {call for node, call in before.items() if after.get(node) != call}
+    skipped = stock.function_bindings(name.rstrip("_") for _, name in replaced if name.rstrip("_") in TABLE)
+    skipped += stock.function_bindings(name for op, name in replaced if op == "call_function")
+    skipped += stock.function_bindings([name for op, name in replaced if op == "call_method"], [torch.Tensor])
+    skipped += stock.function_bindings(["linear"] if has_groups else [])
+    refusal = None if skipped.are_stock() else f"is left alone: {stock.PATCHED}"
+    findings = Findings(has_layers, has_groups, functions + skipped, notes, refusal)
+    return _as_function(graph, changes_inputs), findings
+
+
+def _calls(graph: Graph) -> dict[str, tuple[str, str]]:
+    """By node name, the kind of call and the name of the function or method."""
+    calls = (node for node in graph.nodes if node.op.startswith("call"))
+    return {node.name: (node.op, getattr(node.target, "__name__", str(node.target))) for node in calls}
+
+
+def _as_function(graph: Graph, changes_inputs: bool) -> Callable[..., Any]:
+    # The GraphModule would keep its fake tensors alive, and calling it costs more than a small graph does.
+    source = graph.python_code("self")
+    namespace = source.globals.copy()
+    exec(compile(source.src, "<fused graph>", "exec"), namespace)
+    forward = namespace.pop("forward")
+    user_lines = {node.name: node.stack_trace for node in graph.nodes if node.op.startswith("call")}
+    grad_enabled = torch.is_grad_enabled()
+
+    def run_graph(*inputs: Any) -> Any:
+        try:
+            return forward(None, *inputs)
+        except BaseException as error:
+            torch.set_grad_enabled(grad_enabled)  # the user's `with torch.no_grad()` would have
+            if not isinstance(error, OPERATION_ERRORS):  # an interrupt, or the signal that ends a checkpoint
+                raise
+            # Dynamo makes Python's side effects after the graph. The triton backend's errors are ours.
+            if not changes_inputs and state.backend != "triton":
+                raise GraphFailed from None
+            done = error.__traceback__.tb_next.tb_frame.f_locals  # type: ignore[union-attr]
+            lines = next((lines for name, lines in user_lines.items() if name not in done), "")
+            raise error from RuntimeError(f"the error below comes from:\n{lines}")
+
+    return run_graph

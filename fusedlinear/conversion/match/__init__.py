@@ -1,0 +1,1 @@
+"""The matcher: finds layers, chains and gated layers in a graph from Dynamo, and replaces them."""
