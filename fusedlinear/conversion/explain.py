@@ -14,15 +14,22 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fusedlinear.conversion.install import fuse, unfuse
-from fusedlinear.conversion.notes import NOTHING_FOLLOWS, Note, collecting
+from fusedlinear.conversion.notes import (
+    CANNOT_BE_CAPTURED,
+    NOTHING_FOLLOWS,
+    Note,
+    collecting,
+    watching_layers,
+)
 from fusedlinear.conversion.private import uncompiled, viewed
 from fusedlinear.integration.dispatch import Call, record
 from fusedlinear.integration.owner import module_of, owner_of
 from fusedlinear.integration.preserve import preserved
-from fusedlinear.network.activations import IDENTITY
+from fusedlinear.modules import FusedMLP
 
 LEFT_ALONE = "left alone"
 UNNAMED = "(unnamed weight)"
@@ -52,7 +59,7 @@ class Report:
         lines = [f"{counts}; {len(self.left_alone)} left alone."]
         if self.is_preview:
             lines.insert(0, "This model is not fused. The table shows what fl.fuse(model) would do.")
-        if any("cannot be captured" in row.detail for row in self.left_alone):
+        if any(CANNOT_BE_CAPTURED in row.detail for row in self.left_alone):
             lines.append(
                 'For a forward that cannot be captured, try torch.compile(model, backend="fusedlinear").'
             )
@@ -100,12 +107,8 @@ def _collapsed(rows: list[Row]) -> list[tuple[Row, int]]:
     return [(key if len(same) > 1 else same[0], len(same)) for key, same in alike.items()]
 
 
-def _counted(rows: Counter[Row]) -> list[Row]:
-    return [row._replace(calls=calls) for row, calls in rows.items()]
-
-
 def _computes(call: Call) -> str:
-    weights = [weight for weight, _ in call.spec.pairs(call.params)]
+    weights = _weights(call)
     widths = [weights[0].shape[1], *(weight.shape[0] for weight in weights[: call.spec.depth])]
     names = [str(each) if each != IDENTITY else "none" for each in call.spec.activations]
     if call.spec.gated:
@@ -116,12 +119,28 @@ def _computes(call: Call) -> str:
     return f"{'-'.join(map(str, widths))} {', '.join(shown)}".rstrip()
 
 
-def _names(model: nn.Module) -> dict[int, str]:
-    """By id, the name of each module and tensor. A weight goes by the name of its layer."""
-    names = {id(module): name or "(model)" for name, module in model.named_modules()}
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        names[id(tensor)] = "(model)" if name == "weight" else name.removesuffix(".weight")
-    return names
+class _Names:
+    """The names of a model's layers. A weight goes by the name of its layer."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = {name or "(model)": module for name, module in model.named_modules()}
+        self._by_id = {id(module): name for name, module in self._modules.items()}
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            self._by_id[id(tensor)] = "(model)" if name == "weight" else name.removesuffix(".weight")
+
+    def __getitem__(self, subject: object) -> str:
+        if id(subject) in self._by_id or not isinstance(subject, Tensor):
+            return self._by_id.get(id(subject), UNNAMED)
+        return self._by_id.get(id(viewed(subject))) or self._of_derived(subject)
+
+    def _of_derived(self, weight: Tensor) -> str:
+        """Pruning and parametrisations compute a weight at each call, so it is known by its values."""
+        for name, layer in self._modules.items():
+            if isinstance(layer, nn.Linear) and "weight" not in dict(layer.named_parameters(recurse=False)):
+                held = layer.eval().weight  # in training mode, spectral norm would take another step
+                if held.device == weight.device and not held.is_meta and torch.equal(held, weight):
+                    return name
+        return UNNAMED
 
 
 @contextmanager
@@ -136,68 +155,53 @@ def _fused_for_now(model: nn.Module) -> Iterator[bool]:
         unfuse(model)
 
 
-@contextmanager
-def _watching_layers() -> Iterator[list[nn.Linear]]:
-    """Collects each nn.Linear whose own forward runs. A hook would keep the layer from being fused."""
-    called: list[nn.Linear] = []
-    code, previous = nn.Linear.forward.__code__, sys.getprofile()
-
-    def watch(frame: FrameType, event: str, argument: object) -> None:
-        if event == "call" and frame.f_code is code:
-            called.append(frame.f_locals[code.co_varnames[0]])
-
-    sys.setprofile(watch)
-    try:
-        yield called
-    finally:
-        sys.setprofile(previous if callable(previous) else None)
+def _weights(call: Call) -> list[Tensor]:
+    return [weight for weight, _ in call.spec.pairs(call.params)]
 
 
-def _weight_id(weight: Tensor, names: dict[int, str]) -> int:
-    return id(weight if id(weight) in names else viewed(weight))
+def _fused(calls: list[Call], notes: list[Note], names: _Names) -> list[Row]:
+    """A row for each distinct fused call."""
+    ends = {names[each.subject]: f"; ends because {each.reason}" for each in notes if each.kind == "ends"}
+    ends.pop(UNNAMED, None)
+    rows: Counter[Row] = Counter()
+    for call in calls:
+        layers = tuple(names[weight] for weight in _weights(call))
+        rows[Row(layers, _computes(call), call.route, call.plan + ends.get(layers[-1], ""))] += 1
+    return [row._replace(calls=count) for row, count in rows.items()]
 
 
 def _left_alone(
-    root: nn.Module, names: dict[int, str], fused: set[int], notes: list[Note], called: list[nn.Linear]
+    model: nn.Module, notes: list[Note], called: list[nn.Linear], fused: list[Row], names: _Names
 ) -> list[Row]:
-    """A row for each layer that ran outside any fused call, with the nearest cause."""
-    layers = {
-        id(weight): each
-        for each in root.modules()
-        if isinstance(each, nn.Linear)
-        for weight in each.parameters(recurse=False)
-    }
-    rows: dict[str, Row] = {}
-
-    def add(subject: object, shape: tuple[int, ...], reason: str) -> None:
-        name = names.get(id(subject), UNNAMED)
-        rows.setdefault(name, Row((name,), "-".join(map(str, shape)), LEFT_ALONE, reason))
-
-    declined: dict[int, str] = {}  # inner modules speak last, and so win
-    for kind, subject, reason in notes:
+    """A row for each layer that ran and is in no fused call."""
+    # By layer name. Each step below knows the cause better than the one before, and so overrules it.
+    layers: dict[str, nn.Linear | Tensor] = {names[layer]: layer for layer in called}
+    reasons = dict.fromkeys(layers, "no fused method calls it")
+    for module in model.modules():
+        if isinstance(module, FusedMLP):
+            reasons |= {names[each]: "a layer of its FusedMLP is hooked or wrapped" for each in module.layers}
+        elif owner_of(module):
+            reasons |= {names[each]: NOTHING_FOLLOWS for each in module.modules()}
+    for kind, subject, reason in notes:  # outer methods come first
         if kind == "declined" and isinstance(subject, nn.Module):
-            declined |= dict.fromkeys(map(id, subject.modules()), reason)
-    for kind, subject, reason in notes:
-        if kind == "alone" and isinstance(subject, nn.Linear):
-            add(subject, (subject.in_features, subject.out_features), reason)
-        elif kind == "alone" and isinstance(subject, Tensor) and _weight_id(subject, names) not in fused:
-            is_declined = id(layers.get(id(subject))) in declined
-            if id(subject) in names and not is_declined:
-                add(subject, tuple(subject.shape[::-1]), reason)
-    unfused = set(map(id, root.modules())) - {
-        id(each) for m in root.modules() if owner_of(m) for each in m.modules()
-    }
-    for layer in called:
-        reason = declined.get(id(layer), NOTHING_FOLLOWS)
-        if id(layer) in unfused and layer is not root:
-            reason = "no fused method calls it"
-        add(layer, (layer.in_features, layer.out_features), reason)
-    for kind, subject, reason in notes:  # a module may apply weights of its own
-        if kind == "declined" and isinstance(subject, nn.Module) and not isinstance(subject, nn.Linear):
-            for weight in subject.parameters(recurse=False):
-                if weight.dim() == 2 and id(weight) not in fused:
-                    add(weight, tuple(weight.shape), reason)
-    return list(rows.values())
+            matrices = [each for each in subject.parameters(recurse=False) if each.dim() == 2]
+            layers = {names[each]: each for each in matrices} | layers  # it may apply weights of its own
+            reasons |= {names[each]: reason for each in (*subject.modules(), *matrices)}
+        elif kind == "alone" and isinstance(subject, (nn.Linear, Tensor)) and names[subject] != UNNAMED:
+            layers.setdefault(names[subject], subject)
+            reasons[names[subject]] = reason
+
+    in_groups = {name for row in fused for name in row.layers}
+    return [
+        Row((name,), _widths(layer), LEFT_ALONE, reasons[name])
+        for name, layer in layers.items()
+        if name not in in_groups
+    ]
+
+
+def _widths(layer: nn.Linear | Tensor) -> str:
+    widths = layer.shape[::-1] if isinstance(layer, Tensor) else (layer.in_features, layer.out_features)
+    return "-".join(map(str, widths))
 
 
 def _drops_result(frame: FrameType) -> bool:
@@ -219,27 +223,11 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Repo
     with _fused_for_now(root) as is_preview, preserved(root), uncompiled():
         if is_preview and model is not root:  # the method was bound before there was a fused one
             model = getattr(root, model.__name__, model)
-        with record() as calls, collecting() as notes, _watching_layers() as called:
+        with record() as calls, collecting() as notes, watching_layers(root) as called:
             model(*inputs, **keywords)
-
-    names = _names(root)
-    weights = [[_weight_id(weight, names) for weight, _ in call.spec.pairs(call.params)] for call in calls]
-    ends = {
-        id(subject.weight if isinstance(subject, nn.Linear) else subject): f"; ends because {reason}"
-        for kind, subject, reason in notes
-        if kind == "ends"
-    }
-    fused = Counter(
-        Row(
-            tuple(names.get(weight, UNNAMED) for weight in ids),
-            _computes(call),
-            call.route,
-            call.plan + ends.get(ids[-1], ""),
-        )
-        for call, ids in zip(calls, weights, strict=True)
-    )
-    left_alone = _left_alone(root, names, {weight for each in weights for weight in each}, notes, called)
-    report = Report(_counted(fused), left_alone, is_preview)
+        names = _Names(root)
+        fused = _fused(calls, notes, names)
+        report = Report(fused, _left_alone(root, notes, called, fused, names), is_preview)
     if _drops_result(sys._getframe(1)):
         print(report)
     return report

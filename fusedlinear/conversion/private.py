@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.fx import Node, _symbolic_trace
 
 REPLICATE = "_replicate_for_data_parallel"
+CALL_IMPLEMENTATION = "_call_impl"  # the method of nn.Module that runs the hooks and the forward
 PURE_PRIVATE_FUNCTIONS = ("_weight_norm",)  # of the torch module; `weight_norm` puts it in graphs
 
 # A number that changes whenever the dict does.
@@ -35,13 +36,18 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     ]
 
 
-def parameter_table(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which a name such as `weight` is looked up, in order."""
+    return [vars(module), module._parameters, module._buffers]
 
 
 def is_exported_or_traced() -> bool:
     """Whether torch.export or torch.fx is running the model to record it."""
     return torch.compiler.is_exporting() or _symbolic_trace.is_fx_symbolic_tracing()
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def viewed(tensor: Tensor) -> Tensor:

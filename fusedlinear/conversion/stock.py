@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fusedlinear.conversion.private import CALL_IMPLEMENTATION
 from fusedlinear.network.activations import Activation
 
 PATCHED = "a torch function or module that it uses has been patched"
@@ -49,7 +50,9 @@ def function_bindings(names: Iterable[str], owners: Collection[Any] = (torch, F)
 
 
 def class_bindings(classes: Iterable[type]) -> Bindings:
-    return function_bindings(("__call__", "forward"), list(dict.fromkeys(classes)))
+    """Of the methods that run when a module of one of these classes is called."""
+    methods = function_bindings(("__call__", "forward"), list(dict.fromkeys(classes)))
+    return methods + Bindings([(torch.nn.Module, CALL_IMPLEMENTATION)])
 
 
 def activation_names(activations: Iterable[Activation]) -> list[str]:

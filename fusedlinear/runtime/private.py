@@ -33,7 +33,7 @@ def _is_traced() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether Dynamo is tracing the caller: for torch.compile, or for `fuse`, where `is_compiling` says no."""
+    """Whether Dynamo is tracing the caller: for torch.compile, or for `fuse`, unlike `is_compiling`."""
     return False
 
 
@@ -56,7 +56,7 @@ def show_flop_counters(operator: str, plain: Callable[..., object]) -> None:
             return plain(*args, **kwargs)
 
     class Rules(dict[type, Any]):
-        def get(self, mode: type, default: Any = None) -> Any:  # type: ignore[override]
+        def get(self, mode: type, default: Any = None) -> Any:
             return rule if mode.__module__ == "torch.utils.flop_counter" else super().get(mode, default)
 
     torch._library.simple_registry.singleton.find(operator).torch_dispatch_rules._data = Rules()

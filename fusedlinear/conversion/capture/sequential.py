@@ -10,16 +10,23 @@ from torch import Tensor, nn
 
 from fusedlinear.conversion import stock
 from fusedlinear.conversion.notes import ACTIVE_DROPOUT, NOTHING_FOLLOWS, listener, note
-from fusedlinear.conversion.private import children, dict_version, hook_tables, parameter_table
+from fusedlinear.conversion.private import (
+    CALL_IMPLEMENTATION,
+    children,
+    dict_version,
+    hook_tables,
+    tensor_tables,
+)
 from fusedlinear.integration.dispatch import run_for_fuse
 from fusedlinear.integration.owner import owner_of
-from fusedlinear.network.activations import IDENTITY, TABLE, Activation, recognise
 from fusedlinear.network.chain import Chain
-from fusedlinear.runtime.checks import is_valid
+
+Step = Callable[[Any], Any]  # a module, or a run of them
 
 FORWARD = nn.Sequential.forward
 _ITER = nn.Sequential.__iter__
-DROPOUTS = {nn.Dropout: "dropout", nn.AlphaDropout: "alpha_dropout"}
+SLOTS = ("weight", "bias")
+DROPOUTS: dict[type, str] = {nn.Dropout: "dropout", nn.AlphaDropout: "alpha_dropout"}
 SOFTMAXES = {kind.module: Activation(name) for name, kind in TABLE.items() if not kind.elementwise}
 FUSABLE = frozenset((nn.Linear, *DROPOUTS, *(kind.module for kind in TABLE.values() if kind.module)))
 
@@ -40,12 +47,19 @@ def _is_transparent(module: nn.Module) -> bool:
     cls, owner = type(module), owner_of(module)
     if not is_plain_sequential(cls) or _obstacle(module) or not stock.class_bindings([cls]).are_stock():
         return False
+    if getattr(cls, CALL_IMPLEMENTATION) is not getattr(nn.Module, CALL_IMPLEMENTATION):
+        return False
     return owner is None or not isinstance(route := owner.routes.get("forward"), Reader) or not route.captures
 
 
-def _call_each(modules: Iterable[nn.Module], x: Any) -> Any:
-    for module in modules:
-        x = module(x)
+def _table_of(layer: nn.Module, name: str) -> dict[str, Any]:
+    """Where a weight or a bias is kept. A replica's is an attribute, and a frozen one may be a buffer."""
+    return next((table for table in tensor_tables(layer) if name in table), vars(layer))
+
+
+def _call_each(steps: Iterable[Step], x: Any) -> Any:
+    for step in steps:
+        x = step(x)
     return x
 
 
@@ -60,10 +74,9 @@ class Guard:
         self._obstructed = [each for each in stock_modules if _obstacle(each)]
         free = [each for each in stock_modules if not _obstacle(each)]
         self._hooks = [table for each in free for table in hook_tables(each)]
-        self._tables = [
-            *map(vars, free),
-            *(parameter_table(each) for each in free if type(each) is nn.Linear),
-        ]
+        self._tables = [vars(each) for each in free]
+        self._tables += [_table_of(each, name) for each in free if type(each) is nn.Linear for name in SLOTS]
+        self._tables = list({id(table): table for table in self._tables}.values())
         self._versions = list(map(dict_version, self._tables))
 
     def holds(self) -> bool:
@@ -80,20 +93,12 @@ class Run:
     """Adjacent modules that one fused call replaces."""
 
     def __init__(self, modules: list[nn.Module], activations: list[Activation], rank: int | None) -> None:
-        """A softmax that names its axis from the front is over the last one only for inputs of this `rank`."""
+        """A softmax that counts its axis from the front is over the last one only at this `rank`."""
         self.modules, self._rank = modules, rank
         self.layers = [each for each in modules if isinstance(each, nn.Linear)]
         self._spec = Chain(tuple(activations), tuple(layer.bias is not None for layer in self.layers))
-        slots = [
-            (layer, name)
-            for layer in self.layers
-            for name in ("weight", "bias")
-            if getattr(layer, name) is not None
-        ]
-        # A replica's parameters are plain attributes.
-        self._tables = [
-            vars(layer) if name in vars(layer) else parameter_table(layer) for layer, name in slots
-        ]
+        slots = [(layer, name) for layer in self.layers for name in SLOTS if getattr(layer, name) is not None]
+        self._tables = [_table_of(layer, name) for layer, name in slots]
         self._names = [name for _, name in slots]
         functions = [
             "linear",
@@ -103,10 +108,8 @@ class Run:
         self.bindings = stock.class_bindings(map(type, modules)) + stock.function_bindings(functions)
         if rank is not None:
             softmax = next(at for at, each in enumerate(modules) if type(each) in SOFTMAXES)
-            self._other_rank = [
-                Run(modules[:softmax], [*activations[:-1], IDENTITY], None),
-                *modules[softmax:],
-            ]
+            before = Run(modules[:softmax], [*activations[:-1], IDENTITY], None)
+            self._at_other_ranks: Sequence[Step] = [before, *modules[softmax:]] if before.gains else modules
 
     @property
     def gains(self) -> bool:
@@ -116,8 +119,7 @@ class Run:
     def __call__(self, x: Any) -> Any:
         params = list(map(getitem, self._tables, self._names))
         if self._rank is not None and not (isinstance(x, Tensor) and x.dim() == self._rank):
-            run, *rest = self._other_rank
-            return _call_each([run, *rest] if run.gains else self.modules, x)  # type: ignore[list-item]
+            return _call_each(self._at_other_ranks, x)
         try:
             return run_for_fuse(self._spec, x, params)
         except Exception:
@@ -155,7 +157,7 @@ def _longest_run(modules: list[nn.Module], start: int) -> Run | None:
                 break
             activations[-1] = found
             if not found.kind.elementwise and module.dim != -1:
-                rank = module.dim + 1  # type: ignore[operator]
+                rank = vars(module)["dim"] + 1
     return Run(modules[start:stop], activations, rank) if activations else None
 
 
@@ -173,7 +175,7 @@ class Plan:
         self._children = tuple(children(sequence))
         self._nested: list[tuple[nn.Module, tuple[nn.Module, ...]]] = []
         modules = list(self._flattened(self._children))
-        self.steps: list[Callable[[Any], Any]] = []
+        self.steps: list[Step] = []
         self.notes: list[tuple[Any, ...]] = []
         nested = [each for each, _ in self._nested]
         bindings, start = stock.class_bindings(map(type, nested)), 0
@@ -212,7 +214,7 @@ class Plan:
         return tuple(children(sequence)) == self._children and self._guard.holds()
 
 
-def _guarded(run: Run) -> Callable[[Any], Any]:
+def _guarded(run: Run) -> Step:
     guard = Guard(run.modules, run.bindings)
     return lambda x: run(x) if guard.holds() else _call_each(run.modules, x)
 

@@ -48,7 +48,12 @@ def _multiply(left: Terms, right: Terms) -> Terms:
 
 def _evaluate(step: Step, known: dict[Any, Value]) -> Value | None:
     op, reads = step.term.op, step.term.operands()
-    if not isinstance(op, Elementwise) or list(step.term.reads) != reads or step.term.params or step.term.view:
+    if (
+        not isinstance(op, Elementwise)
+        or list(step.term.reads) != reads
+        or step.term.params
+        or step.term.view
+    ):
         return None
     if None in op.arguments or not all(each.source in known for each in reads):
         return None

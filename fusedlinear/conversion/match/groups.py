@@ -98,7 +98,11 @@ class _Grouping:
     def _can_flatten(self, step: Step) -> bool:
         """Whether it means the same with all its rows along one axis, and its shape can be restored."""
         unknown = [size for size in step.result.shape if isinstance(size, str) and size not in self._sizes]
-        if len(unknown) > 1 or 0 in step.shape or any(each.op == Linear(stacked=True) for each in step.layers):
+        if (
+            len(unknown) > 1
+            or 0 in step.shape
+            or any(each.op == Linear(stacked=True) for each in step.layers)
+        ):
             return False
         shapes = [each.shape for each in step.term.operands()]
         return step.term.op is None or all(
@@ -137,11 +141,18 @@ class _Grouping:
         if (first.axis, first.rows) != (second.axis, second.rows):
             return False
         ours, theirs = (
-            {each.source for step in group.steps.values() for each in step.term.operands() if not each.is_weight}
+            {
+                each.source
+                for step in group.steps.values()
+                for each in step.term.operands()
+                if not each.is_weight
+            }
             for group in (first, second)
         )
         gains = first.saves_an_operation() or second.saves_an_operation()
-        return bool(ours & theirs) and gains and self._can_share([*first.steps.values(), *second.steps.values()])
+        return (
+            bool(ours & theirs) and gains and self._can_share([*first.steps.values(), *second.steps.values()])
+        )
 
     def _close(self, groups: list[Group], before: Node) -> None:
         merged: list[Group] = []

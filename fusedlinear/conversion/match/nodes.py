@@ -102,7 +102,9 @@ def is_pure(node: Node) -> bool:
         return True
     call = call_of(node)
     if call is None:
-        return isinstance(held, _NUMBERS) and all(isinstance(example(each), _NUMBERS) for each in node.all_input_nodes)
+        return isinstance(held, _NUMBERS) and all(
+            isinstance(example(each), _NUMBERS) for each in node.all_input_nodes
+        )
     if isinstance(held, _NUMBERS):
         return True
     if call.in_place or call.kwargs.get("out") is not None:

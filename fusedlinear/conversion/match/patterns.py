@@ -73,10 +73,15 @@ def _fold(steps: Steps, node: Any, changes: dict[Node, Step]) -> bool:
     *_, outer, inner = step.shape
     for first, second in (reads, reads[::-1]) if step.term.op == _PRODUCT else ():
         if first.shape[-2:] == (outer, 1) and second.shape[-2:] in ((inner,), (1, inner)):
-            factors = _without_unit_axis(steps, first, -1, changes), _without_unit_axis(steps, second, -2, changes)
+            factors = (
+                _without_unit_axis(steps, first, -1, changes),
+                _without_unit_axis(steps, second, -2, changes),
+            )
             changes[node] = replace(step, term=Term(Outer(), factors, axis=-1, view=FOLDED))
             return True
-    if not all(not each.rank or (each.shape == step.shape and _fold(steps, each.source, changes)) for each in reads):
+    if not all(
+        not each.rank or (each.shape == step.shape and _fold(steps, each.source, changes)) for each in reads
+    ):
         return False
     folded = tuple(each.viewed(FOLDED) if each.rank else each for each in reads)
     changes[node] = replace(step, term=Term(step.term.op, folded, axis=-1, view=FOLDED))

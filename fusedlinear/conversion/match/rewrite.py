@@ -73,10 +73,16 @@ class _Call:
             if name_of(node) == "item" and (held := example(node.args[0])).dtype == torch.float64:
                 if held.is_cpu and not held.dim() and not held.requires_grad:
                     return node.args[0]  # the tensor in which Dynamo passes it
-            return self._graph.call_function(torch.scalar_tensor, (node,), {"dtype": torch.float64, "device": "cpu"})
+            return self._graph.call_function(
+                torch.scalar_tensor, (node,), {"dtype": torch.float64, "device": "cpu"}
+            )
         if operand.view is not None:
-            node = without_view(self._steps, operand) or self._method(operand.view.method, node, *operand.view.args)
-        return self._method("flatten", node, 0, -2) if self._is_flat and is_read and operand.rank > 2 else node
+            node = without_view(self._steps, operand) or self._method(
+                operand.view.method, node, *operand.view.args
+            )
+        return (
+            self._method("flatten", node, 0, -2) if self._is_flat and is_read and operand.rank > 2 else node
+        )
 
     def _restored(self, node: Node, step: Step) -> Node:
         """An output in the shape and with the order of strides that the user's code gives it."""
@@ -92,7 +98,9 @@ class _Call:
         order = stride_order(example(original))
         if order is not None:
             inverse = sorted(range(len(order)), key=order.__getitem__)
-            node = self._method("permute", self._method("contiguous", self._method("permute", node, order)), inverse)
+            node = self._method(
+                "permute", self._method("contiguous", self._method("permute", node, order)), inverse
+            )
         elif any(stride_order(example(each.source)) for each in self._inputs) or self._drops_a_copy():
             node = self._method("contiguous", node)
         node.meta = original.meta.copy()

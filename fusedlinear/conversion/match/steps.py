@@ -102,7 +102,9 @@ class Steps(dict[Node, Step]):
 
     def cover(self, nodes: Iterable[Node], term: Term) -> None:
         """Make one step of several nodes, of which nothing else reads any but the last."""
-        *inner, last = sorted({each for node in nodes for each in (self[node].nodes if node in self else [node])})
+        *inner, last = sorted(
+            {each for node in nodes for each in (self[node].nodes if node in self else [node])}
+        )
         for node in inner:
             self.pop(node, None)
             last.prepend(node)
@@ -179,7 +181,11 @@ class Steps(dict[Node, Step]):
     def _read_pieces(self, node: Node, call: Call) -> bool:
         """A tuple of slices stands for the tensor that they are cut from."""
         results = [self._operand(node, each) for each in example(node)]
-        if call.name not in ("split", "split_with_sizes", "chunk", "unbind") or not results or None in results:
+        if (
+            call.name not in ("split", "split_with_sizes", "chunk", "unbind")
+            or not results
+            or None in results
+        ):
             return False
         terms = self._spell(node, call, results)
         if terms is None:

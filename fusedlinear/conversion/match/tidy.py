@@ -39,7 +39,11 @@ def _drop_expansion(node: Node) -> None:
             continue
         first, second = call.args
         other = second if first is node and not call.in_place else first
-        if other is not node and isinstance(like := example(other), Tensor) and shape_of(like) == shape_of(whole):
+        if (
+            other is not node
+            and isinstance(like := example(other), Tensor)
+            and shape_of(like) == shape_of(whole)
+        ):
             user.replace_input_with(node, source)
     if not node.users:
         node.graph.erase_node(node)
@@ -54,4 +58,9 @@ def tidy(graph: Graph) -> None:
         if name in ("expand_as", "expand") and all(user is node.next for user in node.users):
             _drop_expansion(node)
         elif name == "type_as" and example(node.args[0]).device == result.device:
-            node.op, node.target, node.args, node.kwargs = "call_method", "to", (node.args[0], result.dtype), {}
+            node.op, node.target, node.args, node.kwargs = (
+                "call_method",
+                "to",
+                (node.args[0], result.dtype),
+                {},
+            )

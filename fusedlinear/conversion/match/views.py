@@ -25,7 +25,11 @@ def _swaps_last_two_axes(node: Node) -> bool:
     if name not in ("transpose", "permute") or not all(type(axis) is int for axis in axes):
         return False
     axes = [axis % rank for axis in axes]
-    return sorted(axes) == [rank - 2, rank - 1] if name == "transpose" else axes == [*range(rank - 2), rank - 1, rank - 2]
+    return (
+        sorted(axes) == [rank - 2, rank - 1]
+        if name == "transpose"
+        else axes == [*range(rank - 2), rank - 1, rank - 2]
+    )
 
 
 def only_reshapes(node: Node) -> bool:

@@ -16,4 +16,16 @@ KINDS: dict[str, type[Op]] = {
 # By the name of a function or a method. "F.name" and "Tensor.name" are for a signature that only they have.
 SPELLINGS = linear.SPELLINGS | elementwise.SPELLINGS | reduce.SPELLINGS | wiring.SPELLINGS
 
-__all__ = ["KINDS", "PARAM", "READ", "SPELLINGS", "Elementwise", "Join", "Linear", "Op", "Outer", "Reduce", "Slice"]
+__all__ = [
+    "KINDS",
+    "PARAM",
+    "READ",
+    "SPELLINGS",
+    "Elementwise",
+    "Join",
+    "Linear",
+    "Op",
+    "Outer",
+    "Reduce",
+    "Slice",
+]

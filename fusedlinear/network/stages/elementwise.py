@@ -60,8 +60,12 @@ FUNCTIONS: dict[str, Function] = {
     "div": Function(operator.truediv, "{0} / {1}", 5, Tensor.div_),
     "pow": Function(operator.pow, "power({0}, {1})", 60, Tensor.pow_),
     "add_scaled": Function(lambda a, b, alpha: torch.add(a, b, alpha=alpha), "{0} + {2} * {1}", 1),
-    "addcmul": Function(lambda a, b, c, value: torch.addcmul(a, b, c, value=value), "{0} + {3} * {1} * {2}", 2),
-    "addcdiv": Function(lambda a, b, c, value: torch.addcdiv(a, b, c, value=value), "{0} + {3} * ({1} / {2})", 6),
+    "addcmul": Function(
+        lambda a, b, c, value: torch.addcmul(a, b, c, value=value), "{0} + {3} * {1} * {2}", 2
+    ),
+    "addcdiv": Function(
+        lambda a, b, c, value: torch.addcdiv(a, b, c, value=value), "{0} + {3} * ({1} / {2})", 6
+    ),
     "maximum": Function(torch.maximum, "maximum({0}, {1})"),
     "minimum": Function(torch.minimum, "minimum({0}, {1})"),
     "clamp": Function(
@@ -236,7 +240,9 @@ def _divide(result: Operand, input: Any, other: Any, *, rounding_mode: Any = Non
     return _arithmetic("div", result, input, other) if rounding_mode is None and is_tensor(input) else None
 
 
-def _added(name: str, result: Operand, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Term | None:
+def _added(
+    name: str, result: Operand, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1
+) -> Term | None:
     return pointwise(name, input, tensor1, tensor2, value) if is_number(value) else None
 
 
@@ -273,7 +279,9 @@ def _glu(result: Operand, input: Operand, dim: Any = -1) -> Term | None:
 def _prelu(result: Operand, input: Operand, weight: Operand) -> Term | None:
     if weight.rank != 1:
         return None
-    return with_params(Elementwise, "prelu", input, (weight,), (), None if weight.shape == (1,) else input.axis(1))
+    return with_params(
+        Elementwise, "prelu", input, (weight,), (), None if weight.shape == (1,) else input.axis(1)
+    )
 
 
 def _batch_norm_in_eval(
@@ -300,17 +308,34 @@ def cast(x: Operand | Term, dtype: torch.dtype) -> Term | None:
 
 def _to(result: Operand, input: Any, *args: Any, **kwargs: Any) -> Term | None:
     if isinstance(input, Term):  # a comparison
-        return None if any(each.device != result.device for each in input.operands()) else cast(input, result.dtype)
+        return (
+            None
+            if any(each.device != result.device for each in input.operands())
+            else cast(input, result.dtype)
+        )
     if input.dtype == result.dtype:
         return same(result, input)
-    is_plain = input.device == result.device and input.dtype != torch.float64 and "memory_format" not in kwargs
+    is_plain = (
+        input.device == result.device and input.dtype != torch.float64 and "memory_format" not in kwargs
+    )
     return cast(input, result.dtype) if is_plain else None
 
 
 _UNARY = (
     *("neg", "abs", "square", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10"),
     *("log1p", "cos", "sinh", "cosh", "asinh", "atan", "atanh", "erf", "floor", "ceil", "round", "sign"),
-    *("relu", "sigmoid", "tanh", "silu", "mish", "selu", "hardsigmoid", "hardswish", "softsign", "logsigmoid"),
+    *(
+        "relu",
+        "sigmoid",
+        "tanh",
+        "silu",
+        "mish",
+        "selu",
+        "hardsigmoid",
+        "hardswish",
+        "softsign",
+        "logsigmoid",
+    ),
 )
 COMPARISONS = ("gt", "ge", "lt", "le")
 SPELLINGS: dict[str, Spelling] = {

@@ -64,7 +64,9 @@ def _product(x: Operand, weight: Operand) -> Term | None:
     if weight.rank > 2:
         return Term(Linear(stacked=True), (x,), (weight,), -1) if weight.is_weight and x.rank > 1 else None
     is_static = all(isinstance(size, int) for size in weight.shape)
-    return Term(Linear(), (x,), (weight,), -1) if weight.is_weight or (is_static and not x.is_weight) else None
+    return (
+        Term(Linear(), (x,), (weight,), -1) if weight.is_weight or (is_static and not x.is_weight) else None
+    )
 
 
 def _matmul(result: Operand, input: Operand, other: Operand) -> Term | None:

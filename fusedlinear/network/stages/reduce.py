@@ -135,7 +135,9 @@ def _deviation(
     *,
     correction: Any = None,
 ) -> Term | None:
-    return _along(name, input, dim, int(bool(unbiased)) if correction is None else correction, keepdim=keepdim)
+    return _along(
+        name, input, dim, int(bool(unbiased)) if correction is None else correction, keepdim=keepdim
+    )
 
 
 def _norm(
