@@ -50,6 +50,15 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def transform_depth() -> int:
+    """How many of torch.func's transforms are active."""
+    return torch._C._functorch.get_dynamic_layer_stack_depth()
+
+
+def leave_transforms(depth: int) -> None:
+    torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
 def viewed(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base

@@ -14,9 +14,9 @@ from torch import Tensor, fx, nn
 from fusedlinear.conversion.capture.sequential import is_plain_sequential
 from fusedlinear.modules import FusedLinear, FusedMLP
 
-# Modules that have weights but are no part of an MLP. Attention is also known by its name.
+# Modules that have weights but are no part of an MLP, wider convolutions aside. Attention is also known by its name.
 OTHER_NETWORKS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
     *(nn.Embedding, nn.EmbeddingBag, nn.RNNBase, nn.RNNCellBase),
 )
 ATTENTION = re.compile("attention|attn", re.IGNORECASE)
@@ -57,7 +57,16 @@ def _total(parts: Iterable[Contents]) -> Contents:
 
 
 def _is_matrix(value: object) -> bool:
-    return isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or value.dim() == 2)
+    """Whether it may be the weight of a layer, of an ensemble's layers or of a 1x1 convolution."""
+    if not isinstance(value, Tensor):
+        return False
+    return nn.parameter.is_lazy(value) or value.dim() in (2, 3) or set(value.shape[2:]) == {1}
+
+
+def _is_other_network(module: nn.Module) -> bool:
+    if isinstance(module, (nn.Conv1d, nn.Conv2d, nn.Conv3d)):
+        return set(module.kernel_size) != {1} or set(module.stride) != {1} or module.groups != 1
+    return isinstance(module, OTHER_NETWORKS)
 
 
 def _is_torchs(function: object) -> bool:
@@ -107,7 +116,7 @@ class Survey:
         if id(module) not in self._contents:
             self._contents[id(module)] = Contents()  # a module may hold its own parent
             inside = Contents(other_networks=1)
-            if not isinstance(module, OTHER_NETWORKS):
+            if not _is_other_network(module):
                 inside = _total(self._members(module).values())
             is_layer_or_list = isinstance(module, CONTAINERS) or not inside.modules
             self._contents[id(module)] = inside._replace(

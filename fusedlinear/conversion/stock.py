@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 
 from fusedlinear.conversion.private import CALL_IMPLEMENTATION
-from fusedlinear.network.activations import Activation
 
 PATCHED = "a torch function or module that it uses has been patched"
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
@@ -20,7 +19,7 @@ def _is_stock(name: str, value: object) -> bool:
     """Whether a function is torch's own or ours. `functools.wraps` cannot forge where code was defined."""
     if isinstance(value, FunctionType):
         return value.__globals__.get("__name__", "").partition(".")[0] in ("torch", "fusedlinear")
-    return isinstance(value, _NATIVE) and value.__name__ == name
+    return isinstance(value, _NATIVE) and value.__name__.replace("_", "") == name.replace("_", "")
 
 
 class Bindings:
@@ -53,8 +52,3 @@ def class_bindings(classes: Iterable[type]) -> Bindings:
     """Of the methods that run when a module of one of these classes is called."""
     methods = function_bindings(("__call__", "forward"), list(dict.fromkeys(classes)))
     return methods + Bindings([(torch.nn.Module, CALL_IMPLEMENTATION)])
-
-
-def activation_names(activations: Iterable[Activation]) -> list[str]:
-    """The torch functions that these activations stand for."""
-    return [activation.name.removesuffix("_tanh") for activation in activations]

@@ -41,6 +41,11 @@ _CACHED_FUNCTION = type(functools.cache(len))
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 # These update their running statistics or their table without telling autograd.
 _UNCOUNTED_WRITERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
+# What `vmap` leaves in a graph. These work in eager code as they do under a compiler.
+_VMAP_CALLS = (
+    *("lazy_load_decompositions", "_vmap_increment_nesting", "_vmap_decrement_nesting"),
+    *("_add_batch_dim", "_remove_batch_dim"),
+)
 
 SETTINGS = {
     # Guard everything. By default Dynamo assumes that these do not change.
@@ -269,10 +274,16 @@ def origin(placeholder: Node) -> str | None:
     return None if argument is None else argument.source.name
 
 
+def _unbatched(value: torch.Tensor) -> torch.Tensor:
+    while torch._C._functorch.is_batchedtensor(value):
+        value = torch._C._functorch.get_unwrapped(value)
+    return value
+
+
 def changes_inputs(graph: Graph) -> bool:
     """Whether the graph may write to the memory of one of its inputs, also through a view or `.data`."""
     examples = {
-        node: value
+        node: _unbatched(value)
         for node in graph.nodes
         if isinstance(value := node.meta.get("example_value"), torch.Tensor) and value.layout == torch.strided
     }
@@ -286,5 +297,7 @@ def is_beyond_tensor_ops(node: Node) -> bool:
     """Whether a node runs a subgraph or enters a mode, and so only acts as written under a full compiler."""
     if node.op in ("get_attr", "call_module") or isinstance(node.target, torch._ops.HigherOrderOperator):
         return True
+    if getattr(node.target, "__name__", None) in _VMAP_CALLS:
+        return False
     packages = ("amp", "autograd", "_functorch", "_C._functorch", "_dynamo", "distributed")
     return (getattr(node.target, "__module__", None) or "").startswith(tuple(f"torch.{p}" for p in packages))

@@ -11,12 +11,9 @@ from torch.fx import Graph, GraphModule
 from fusedlinear.conversion import stock
 from fusedlinear.conversion.capture import dynamo
 from fusedlinear.conversion.capture.calls import GraphFailed
-from fusedlinear.conversion.match.nodes import PRODUCTS, operation
-from fusedlinear.conversion.match.reasons import reasons
 from fusedlinear.conversion.match.rewrite import fuse_graph
 from fusedlinear.conversion.notes import Note
-from fusedlinear.integration.dispatch import run_for_fuse
-from fusedlinear.network.activations import TABLE
+from fusedlinear.conversion.private import leave_transforms, transform_depth
 from fusedlinear.runtime.settings import state
 
 OPERATION_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError, AssertionError)
@@ -37,27 +34,27 @@ def fuse(module: GraphModule) -> tuple[Callable[..., Any], Findings]:
     graph = module.graph
     if any(map(dynamo.is_beyond_tensor_ops, graph.nodes)):
         return module, Findings(refusal="has a checkpoint, an autocast block, a transform or a collective")
-    has_layers = any(operation(node) in PRODUCTS for node in graph.nodes)
-    notes = tuple(
-        Note(each.kind, origin, each.text)
-        for each in reasons(graph)
-        if (origin := dynamo.origin(each.weight))
-    )
     changes_inputs = dynamo.changes_inputs(graph)
     before = _calls(graph)
-    has_groups = bool(fuse_graph(module, run_for_fuse))
+    outcome = fuse_graph(module)
+    has_groups = bool(outcome.networks)
+    notes = tuple(
+        Note(each.kind, origin, each.text)
+        for each in outcome.reasons
+        if (origin := dynamo.origin(each.weight))
+    )
 
     # Dynamo takes torch's functions for constants, so a later patch on one would go unseen.
     functions = stock.function_bindings(name for op, name in before.values() if op == "call_function")
     # A fused call also skips whatever the operations that it replaces would have called.
     after = _calls(graph)
     replaced = {call for node, call in before.items() if after.get(node) != call}
-    skipped = stock.function_bindings(name.rstrip("_") for _, name in replaced if name.rstrip("_") in TABLE)
+    skipped = stock.function_bindings(name.rstrip("_") for _, name in replaced)
     skipped += stock.function_bindings(name for op, name in replaced if op == "call_function")
     skipped += stock.function_bindings([name for op, name in replaced if op == "call_method"], [torch.Tensor])
     skipped += stock.function_bindings(["linear"] if has_groups else [])
     refusal = None if skipped.are_stock() else f"is left alone: {stock.PATCHED}"
-    findings = Findings(has_layers, has_groups, functions + skipped, notes, refusal)
+    findings = Findings(outcome.layers > 0, has_groups, functions + skipped, notes, refusal)
     return _as_function(graph, changes_inputs), findings
 
 
@@ -74,13 +71,14 @@ def _as_function(graph: Graph, changes_inputs: bool) -> Callable[..., Any]:
     exec(compile(source.src, "<fused graph>", "exec"), namespace)
     forward = namespace.pop("forward")
     user_lines = {node.name: node.stack_trace for node in graph.nodes if node.op.startswith("call")}
-    grad_enabled = torch.is_grad_enabled()
+    grad_enabled, transforms = torch.is_grad_enabled(), transform_depth()
 
     def run_graph(*inputs: Any) -> Any:
         try:
             return forward(None, *inputs)
         except BaseException as error:
             torch.set_grad_enabled(grad_enabled)  # the user's `with torch.no_grad()` would have
+            leave_transforms(transforms)  # and so would their `vmap`
             if not isinstance(error, OPERATION_ERRORS):  # an interrupt, or the signal that ends a checkpoint
                 raise
             # Dynamo makes Python's side effects after the graph. The triton backend's errors are ours.

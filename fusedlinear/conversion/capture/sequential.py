@@ -1,15 +1,19 @@
-"""A Sequential's forward, with each run of stock layers and activations as one fused call."""
+"""A Sequential's forward, with each run of stock modules as one fused call."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 from operator import getitem
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedlinear.conversion import stock
-from fusedlinear.conversion.notes import ACTIVE_DROPOUT, NOTHING_FOLLOWS, listener, note
+from fusedlinear.conversion.capture import layers
+from fusedlinear.conversion.capture.layers import DROPOUTS, LAYERS, MODULES, TENSOR_NAMES, Reading, obstacle
+from fusedlinear.conversion.notes import ACTIVE_DROPOUT, NOTHING_FOLLOWS, Note, listener, note
 from fusedlinear.conversion.private import (
     CALL_IMPLEMENTATION,
     children,
@@ -17,35 +21,25 @@ from fusedlinear.conversion.private import (
     hook_tables,
     tensor_tables,
 )
-from fusedlinear.integration.dispatch import run_for_fuse
+from fusedlinear.integration.dispatch import run_network
 from fusedlinear.integration.owner import owner_of
-from fusedlinear.network.chain import Chain
+from fusedlinear.network.stages.spelling import Term
 
 Step = Callable[[Any], Any]  # a module, or a run of them
 
 FORWARD = nn.Sequential.forward
 _ITER = nn.Sequential.__iter__
-SLOTS = ("weight", "bias")
-DROPOUTS: dict[type, str] = {nn.Dropout: "dropout", nn.AlphaDropout: "alpha_dropout"}
-SOFTMAXES = {kind.module: Activation(name) for name, kind in TABLE.items() if not kind.elementwise}
-FUSABLE = frozenset((nn.Linear, *DROPOUTS, *(kind.module for kind in TABLE.values() if kind.module)))
+NOT_A_LAYER = "it is no matrix product of its input's features"
 
 
 def is_plain_sequential(cls: type) -> bool:
     return getattr(cls, "forward", None) is FORWARD and cls.__iter__ is _ITER  # type: ignore[attr-defined]
 
 
-def _obstacle(module: nn.Module) -> str | None:
-    """Why a module of a stock class has to be called, or None."""
-    if any(hook_tables(module)):
-        return "it has a hook"
-    return "its forward has been replaced" if "forward" in vars(module).keys() else None  # noqa: SIM118
-
-
 def _is_transparent(module: nn.Module) -> bool:
     """Whether calling `module` does nothing but call its children in turn."""
     cls, owner = type(module), owner_of(module)
-    if not is_plain_sequential(cls) or _obstacle(module) or not stock.class_bindings([cls]).are_stock():
+    if not is_plain_sequential(cls) or obstacle(module) or not stock.class_bindings([cls]).are_stock():
         return False
     if getattr(cls, CALL_IMPLEMENTATION) is not getattr(nn.Module, CALL_IMPLEMENTATION):
         return False
@@ -55,6 +49,10 @@ def _is_transparent(module: nn.Module) -> bool:
 def _table_of(layer: nn.Module, name: str) -> dict[str, Any]:
     """Where a weight or a bias is kept. A replica's is an attribute, and a frozen one may be a buffer."""
     return next((table for table in tensor_tables(layer) if name in table), vars(layer))
+
+
+def _tensor_names(module: nn.Module) -> list[str]:
+    return [name for name in MODULES.get(type(module), ()) if name in TENSOR_NAMES]
 
 
 def _call_each(steps: Iterable[Step], x: Any) -> Any:
@@ -69,13 +67,13 @@ class Guard:
     def __init__(self, modules: Sequence[nn.Module], bindings: stock.Bindings) -> None:
         self._modules, self._bindings = modules, bindings
         self._classes = list(map(type, modules))
-        stock_modules = [each for each in modules if type(each) in FUSABLE or isinstance(each, nn.Sequential)]
+        stock_modules = [each for each in modules if type(each) in MODULES or isinstance(each, nn.Sequential)]
         # Those that are called anyway may change freely: pruning sets a new weight at every call.
-        self._obstructed = [each for each in stock_modules if _obstacle(each)]
-        free = [each for each in stock_modules if not _obstacle(each)]
+        self._obstructed = [each for each in stock_modules if obstacle(each)]
+        free = [each for each in stock_modules if not obstacle(each)]
         self._hooks = [table for each in free for table in hook_tables(each)]
         self._tables = [vars(each) for each in free]
-        self._tables += [_table_of(each, name) for each in free if type(each) is nn.Linear for name in SLOTS]
+        self._tables += [_table_of(each, name) for each in free for name in _tensor_names(each)]
         self._tables = list({id(table): table for table in self._tables}.values())
         self._versions = list(map(dict_version, self._tables))
 
@@ -84,7 +82,7 @@ class Guard:
             list(map(dict_version, self._tables)) == self._versions
             and not any(self._hooks)
             and list(map(type, self._modules)) == self._classes
-            and (not self._obstructed or all(map(_obstacle, self._obstructed)))
+            and (not self._obstructed or all(map(obstacle, self._obstructed)))
             and self._bindings.hold()
         )
 
@@ -92,80 +90,71 @@ class Guard:
 class Run:
     """Adjacent modules that one fused call replaces."""
 
-    def __init__(self, modules: list[nn.Module], activations: list[Activation], rank: int | None) -> None:
-        """A softmax that counts its axis from the front is over the last one only at this `rank`."""
-        self.modules, self._rank = modules, rank
-        self.layers = [each for each in modules if isinstance(each, nn.Linear)]
-        self._spec = Chain(tuple(activations), tuple(layer.bias is not None for layer in self.layers))
-        slots = [(layer, name) for layer in self.layers for name in SLOTS if getattr(layer, name) is not None]
-        self._tables = [_table_of(layer, name) for layer, name in slots]
+    def __init__(self, modules: Sequence[nn.Module], terms: dict[int, Term]) -> None:
+        """`terms` are those of some of `modules`, by position."""
+        self._modules = [modules[position] for position in terms]
+        self._network, slots = layers.network_for(terms)
+        self._tables = [_table_of(modules[position], name) for position, name in slots]
         self._names = [name for _, name in slots]
-        functions = [
-            "linear",
-            *stock.activation_names(activations),
-            *(DROPOUTS.get(type(m), "") for m in modules),
-        ]
-        self.bindings = stock.class_bindings(map(type, modules)) + stock.function_bindings(functions)
-        if rank is not None:
-            softmax = next(at for at, each in enumerate(modules) if type(each) in SOFTMAXES)
-            before = Run(modules[:softmax], [*activations[:-1], IDENTITY], None)
-            self._at_other_ranks: Sequence[Step] = [before, *modules[softmax:]] if before.gains else modules
-
-    @property
-    def gains(self) -> bool:
-        """torch already adds a lone layer's bias inside its product."""
-        return self._spec.activations != (IDENTITY,)
 
     def __call__(self, x: Any) -> Any:
-        params = list(map(getitem, self._tables, self._names))
-        if self._rank is not None and not (isinstance(x, Tensor) and x.dim() == self._rank):
-            return _call_each(self._at_other_ranks, x)
-        try:
-            return run_for_fuse(self._spec, x, params)
-        except Exception:
-            if is_valid(self._spec, x, params):
-                raise
-        # torch takes more than our functions do, such as integers, and has its own errors for the rest.
-        return _call_each(self.modules, x)
-
-
-def _activation(module: nn.Module) -> Activation | None:
-    """What `module` computes, if it is a stock activation. One that hands back its input is the identity."""
-    cls = type(module)
-    if cls not in FUSABLE or _obstacle(module):
-        return None
-    if cls in DROPOUTS:
-        return IDENTITY if not module.training or module.p == 0 else None
-    if cls in SOFTMAXES:
-        return SOFTMAXES[cls] if isinstance(module.dim, int) and module.dim >= -1 else None
-    return recognise(module)
-
-
-def _longest_run(modules: list[nn.Module], start: int) -> Run | None:
-    activations: list[Activation] = []
-    stop, rank = start, None
-    for stop in range(start, len(modules) + 1):
-        module = modules[stop] if stop < len(modules) else nn.Module()
-        if type(module) is nn.Linear and not _obstacle(module):
-            if activations and not activations[-1].kind.elementwise:
-                break
-            activations.append(IDENTITY)
-        elif not activations or (found := _activation(module)) is None:
-            break
-        elif found != IDENTITY:
-            if activations[-1] != IDENTITY:
-                break
-            activations[-1] = found
-            if not found.kind.elementwise and module.dim != -1:
-                rank = vars(module)["dim"] + 1
-    return Run(modules[start:stop], activations, rank) if activations else None
+        if not isinstance(x, Tensor):
+            return _call_each(self._modules, x)
+        return run_network(self._network, (x, *map(getitem, self._tables, self._names)))[0]
 
 
 def _why_it_ends(following: nn.Module) -> str:
     name = type(following).__name__
-    if type(following) in FUSABLE and (obstacle := _obstacle(following)):
-        return f"{name} follows, and {obstacle}"
-    return ACTIVE_DROPOUT if type(following) in DROPOUTS else f"{name} follows, which does not fuse"
+    if type(following) in MODULES and (reason := obstacle(following)):
+        return f"{name} follows, and {reason}"
+    if type(following) in DROPOUTS:
+        return ACTIVE_DROPOUT
+    is_training_norm = following.training and "training" in MODULES.get(type(following), ())
+    return f"{name} follows, which does not fuse" + (" in training mode" if is_training_norm else "")
+
+
+class Stretch:
+    """Adjacent stock modules. Where they are cut into runs may depend on the input's rank and dtype."""
+
+    def __init__(
+        self, modules: list[nn.Module], readings: list[Reading], following: nn.Module | None
+    ) -> None:
+        self._modules, self._readings, self._following = modules, readings, following
+        self._cuts: dict[tuple[Any, ...], tuple[list[Step], list[Note]]] = {}
+        # A GLU's halves are numbered columns, and a weight may be resized through `.data`.
+        self._has_halves = any(each.function == "glu" for each in readings)
+
+    def cut(
+        self, rank: int = layers.ANY_RANK, dtype: torch.dtype = torch.float32
+    ) -> tuple[list[Step], list[Note]]:
+        modules = self._modules
+        steps: dict[int, Step] = dict(enumerate(modules))
+        notes = [Note("alone", each, NOT_A_LAYER) for each in modules if type(each) in LAYERS]
+        for terms in layers.cut(self._readings, rank, dtype):
+            held = [modules[position] for position in terms if type(modules[position]) in LAYERS]
+            following = [*modules, self._following][max(terms) + 1]
+            end = None if following is None else _why_it_ends(following)
+            if held and sum(term.op is not None for term in terms.values()) > 1:
+                steps = {at: step for at, step in steps.items() if at not in terms}
+                steps[min(terms)] = Run(modules, terms)
+                notes += [Note("ends", held[-1], end)] if end else []
+            else:  # torch already adds a lone layer's bias inside its product
+                notes += [Note("alone", each, end or NOTHING_FOLLOWS) for each in held]
+        return [steps[at] for at in sorted(steps)], notes
+
+    def __call__(self, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return _call_each(self._modules, x)
+        key: tuple[Any, ...] = (x.dim(), x.dtype)
+        if self._has_halves and list(map(layers.read, self._modules)) != self._readings:
+            return _call_each(self._modules, x)
+        if (found := self._cuts.get(key)) is None:
+            found = self._cuts[key] = self.cut(x.dim(), x.dtype if x.is_floating_point() else torch.float32)
+        if listener.notes is not None:
+            listener.notes += found[1]
+        for step in found[0]:
+            x = step(x)
+        return x
 
 
 class Plan:
@@ -176,28 +165,42 @@ class Plan:
         self._nested: list[tuple[nn.Module, tuple[nn.Module, ...]]] = []
         modules = list(self._flattened(self._children))
         self.steps: list[Step] = []
-        self.notes: list[tuple[Any, ...]] = []
+        self.notes: list[Note] = []
         nested = [each for each, _ in self._nested]
-        bindings, start = stock.class_bindings(map(type, nested)), 0
-        while start < len(modules):
-            run = _longest_run(modules, start)
-            taken = modules[start : start + 1] if run is None else run.modules
-            start += len(taken)
-            end = _why_it_ends(modules[start]) if start < len(modules) else None
-            if run is not None and run.gains:
-                bindings += run.bindings
-            if run is not None and run.gains and run.bindings.are_stock():
-                # An earlier step may be the user's code, and change what this one stands for.
-                self.steps.append(_guarded(run) if self.steps else run)
-                self.notes += [("ends", run.layers[-1], end)] if end else []
-                continue
-            self.steps += taken
-            if run is not None:
-                reason = stock.PATCHED if run.gains else end or NOTHING_FOLLOWS
-                self.notes += [("alone", layer, reason) for layer in run.layers]
-            elif type(taken[0]) is nn.Linear:
-                self.notes.append(("alone", taken[0], _obstacle(taken[0])))
+        bindings, stop = stock.class_bindings(map(type, nested)), 0
+        for is_stock, readings in groupby(map(layers.read, modules), lambda reading: reading is not None):
+            stretch: Any = list(readings)
+            start, stop = stop, stop + len(stretch)
+            taken = modules[start:stop]
+            if is_stock and any(type(each) in LAYERS for each in taken):
+                bindings += self._add(taken, stretch, modules[stop] if stop < len(modules) else None)
+            else:
+                self.steps += taken
+                self.notes += [
+                    Note("alone", each, reason)
+                    for each in taken
+                    if type(each) in LAYERS and (reason := obstacle(each))
+                ]
         self._guard = Guard([*modules, *nested], bindings)
+
+    def _add(
+        self, modules: list[nn.Module], readings: list[Reading], following: nn.Module | None
+    ) -> stock.Bindings:
+        """Add the steps for adjacent stock modules. Returns what must stay unpatched."""
+        bindings = stock.class_bindings(map(type, modules))
+        bindings += stock.function_bindings(each.function for each in readings)
+        stretch = Stretch(modules, readings, following)
+        steps: list[Step]
+        if not bindings.are_stock():
+            steps, notes = [*modules], [Note("alone", each, stock.PATCHED) for each in modules]
+        elif any(each.depends_on_input for each in readings):
+            steps, notes = [stretch], []
+        else:
+            steps, notes = stretch.cut()
+        self.notes += notes
+        # An earlier step may be the user's code, and change what these stand for.
+        self.steps += [_guarded(steps, modules, bindings)] if self.steps and steps != modules else steps
+        return bindings
 
     def _flattened(self, modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
         for module in modules:
@@ -214,9 +217,9 @@ class Plan:
         return tuple(children(sequence)) == self._children and self._guard.holds()
 
 
-def _guarded(run: Run) -> Step:
-    guard = Guard(run.modules, run.bindings)
-    return lambda x: run(x) if guard.holds() else _call_each(run.modules, x)
+def _guarded(steps: list[Step], modules: list[nn.Module], bindings: stock.Bindings) -> Step:
+    guard = Guard(modules, bindings)
+    return lambda x: _call_each(steps if guard.holds() else modules, x)
 
 
 class Reader:

@@ -26,7 +26,8 @@ from fusedlinear.network.stages.spelling import FOLDED, Operand
 
 class Outcome(NamedTuple):
     networks: list[Network]
-    reasons: list[Reason]  # at least one for each layer
+    reasons: list[Reason]
+    layers: int  # fused or not
 
 
 def _caller(network: Network) -> Callable[..., Sequence[Tensor]]:
@@ -140,7 +141,7 @@ def _fuse(module: GraphModule) -> Outcome:
             replaced.update(each for each in node.all_input_nodes if name_of(each) in VIEWS)
             graph.erase_node(node)
     module.recompile()
-    return Outcome([call.network for call in calls], why)
+    return Outcome([call.network for call in calls], why, sum(len(step.layers) for step in steps.values()))
 
 
 def fuse_graph(module: GraphModule) -> Outcome:
@@ -149,4 +150,5 @@ def fuse_graph(module: GraphModule) -> Outcome:
     return Outcome(
         [network for part in parts for network in part.networks],
         [reason for part in parts for reason in part.reasons],
+        sum(part.layers for part in parts),
     )

@@ -295,7 +295,7 @@ def _batch_norm_in_eval(
     momentum: Any = 0.1,
     eps: Any = 1e-5,
 ) -> Term | None:
-    if training is not False or input.rank < 2:
+    if training is not False or running_mean is None or running_var is None or input.rank < 2:
         return None
     params = (running_mean, running_var, weight, bias)
     return with_params(Elementwise, "batch_norm", input, params, (eps,), input.axis(1))
@@ -351,6 +351,7 @@ SPELLINGS: dict[str, Spelling] = {
     "threshold": _with_scalars("threshold", threshold=None, value=None),
     "relu6": lambda result, input: pointwise("hardtanh", input, 0.0, 6.0),
     "sin": lambda result, input: pointwise("sin", input, 1.0),
+    "Sine.sin": _with_scalars("sin", frequency=1.0),
     "gelu": _gelu,
     "rrelu": _rrelu,
     "tanhshrink": _tanhshrink,

@@ -162,7 +162,7 @@ def _unbind(results: Sequence[Operand], input: Operand, dim: Any = 0) -> list[Te
 
 RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 SPELLINGS: dict[str, Spelling] = {
-    **dict.fromkeys(("contiguous", "clone", "pos", "positive"), same),
+    **dict.fromkeys(("identity", "contiguous", "clone", "pos", "positive"), same),
     **dict.fromkeys(("dropout", "alpha_dropout", "feature_alpha_dropout"), _dropout),
     **dict.fromkeys(("dropout1d", "dropout2d", "dropout3d"), _dropout),
     **dict.fromkeys(RESHAPES, _reshape),
