@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusedlinear.activations import IDENTITY, Activation, ActivationLike, resolve
+from fusedlinear.activations import IDENTITY, Activation, ActivationLike, recognise, resolve
+from fusedlinear.conversion import custom
+from fusedlinear.conversion.custom import AnyActivation
 from fusedlinear.integration.dispatch import run
 from fusedlinear.network.chain import Chain
 
@@ -15,7 +17,10 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: ActivationLike = None
 ) -> Tensor:
     """`activation(x @ weight.T + bias)` for x of shape `(*, in)` and weight of shape `(out, in)`."""
-    spec = Chain((resolve(activation),), (bias is not None,))
+    found = named_or_callable(activation)
+    if not isinstance(found, Activation):
+        return custom.run(x, [(weight, bias, found)])
+    spec = Chain((found,), (bias is not None,))
     return run(spec, x, (weight,) if bias is None else (weight, bias))
 
 
@@ -29,7 +34,7 @@ def mlp(
     """A chain of linear layers, with `activation` after each but the last.
 
     `activation` may be a sequence, one for each hidden layer. `output_activation` follows the last layer,
-    and may also be softmax or log_softmax over the last axis.
+    and may also be "softmax" or "log_softmax", over the last axis.
     """
     if isinstance(weights, Tensor) and weights.dim() != 3:
         raise TypeError("weights is a single tensor; expected a sequence with one weight for each layer")
@@ -57,34 +62,50 @@ def gated_linear(
 
     silu gives SwiGLU, gelu GEGLU, relu ReGLU and sigmoid GLU.
     """
-    return _run((resolve(activation), IDENTITY), x, (gate_weight, up_weight), (gate_bias, up_bias), True)
+    return _run(
+        (named_or_callable(activation), IDENTITY), x, (gate_weight, up_weight), (gate_bias, up_bias), True
+    )
+
+
+def named_or_callable(
+    activation: object, argument: str = "activation", *, output: bool = False
+) -> AnyActivation:
+    """The named activation that `activation` means, or else the function or the module itself."""
+    found = recognise(activation)
+    if found is not None and (output or found.kind.elementwise):
+        return found
+    if callable(activation) and not isinstance(activation, type):
+        return activation
+    return resolve(activation, argument, output=output)  # which raises
 
 
 def chain_activations(
     depth: int, activation: ActivationLike | Sequence[ActivationLike], output_activation: ActivationLike
-) -> tuple[Activation, ...]:
+) -> tuple[AnyActivation, ...]:
     """One activation for each of `depth` layers, from the arguments of `mlp`."""
-    last = resolve(output_activation, "output_activation", output=True)
+    last = named_or_callable(output_activation, "output_activation", output=True)
     if isinstance(activation, (str, Activation)) or not isinstance(activation, Sequence):
-        return (resolve(activation),) * (depth - 1) + (last,)
+        return (named_or_callable(activation),) * (depth - 1) + (last,)
     if len(activation) != depth - 1:
         raise ValueError(
             f"activation has {len(activation)} entries; expected {depth - 1}, one for each hidden layer"
         )
-    return (*[resolve(each, f"activation[{index}]") for index, each in enumerate(activation)], last)
+    return (*[named_or_callable(each, f"activation[{index}]") for index, each in enumerate(activation)], last)
 
 
 def _run(
-    activations: tuple[Activation, ...],
+    activations: tuple[AnyActivation, ...],
     x: Tensor,
     weights: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     gated: bool = False,
 ) -> Tensor:
     params, biased = [], []
-    for weight, bias in zip(weights, biases, strict=True):
+    for weight, bias, activation in zip(weights, biases, activations, strict=True):
+        if not isinstance(activation, Activation):
+            return custom.run(x, list(zip(weights, biases, activations, strict=True)), gated)
         params.append(weight)
         biased.append(bias is not None)
         if bias is not None:
             params.append(bias)
-    return run(Chain(activations, tuple(biased), gated), x, params)
+    return run(Chain(activations, tuple(biased), gated), x, params)  # type: ignore[arg-type]

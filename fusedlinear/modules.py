@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import pairwise
 from numbers import Integral
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedlinear.activations import IDENTITY, ActivationLike, resolve
-from fusedlinear.functional import chain_activations, linear
+from fusedlinear.activations import IDENTITY, Activation, ActivationLike
+from fusedlinear.conversion import custom
+from fusedlinear.functional import chain_activations, linear, named_or_callable
 from fusedlinear.integration import scripting
 from fusedlinear.integration.dispatch import run
 from fusedlinear.network.chain import Chain
-from fusedlinear.runtime.private import linear_parameters, own_parameters
+from fusedlinear.runtime.private import is_untouched, linear_parameters, own_parameters
 
 
 def _check_width(argument: str, width: object) -> None:
@@ -26,6 +28,21 @@ def _check_width(argument: str, width: object) -> None:
 def _check_bias(bias: object) -> None:
     if isinstance(bias, (str, Tensor)) or callable(bias):
         raise TypeError(f"bias is {bias!r}; expected True or False (an activation is passed by keyword)")
+
+
+def _name(activation: object) -> str:
+    if isinstance(activation, Activation):
+        return str(activation)
+    return getattr(activation, "__name__", type(activation).__name__)
+
+
+def _scriptable(activation: object) -> Any:
+    if not isinstance(activation, Activation):
+        raise TypeError(
+            f"TorchScript takes only named activations, and this one is {activation!r}; "
+            "use torch.export, or script an nn.Sequential"
+        )
+    return scripting.scriptable(activation)
 
 
 class FusedLinear(nn.Module):
@@ -50,11 +67,11 @@ class FusedLinear(nn.Module):
         _check_width("out_features", out_features)
         _check_bias(bias)
         self.in_features, self.out_features = in_features, out_features
-        self.activation = resolve(activation)
         layer = nn.Linear(in_features, out_features, bias, device, dtype)
         self.weight = layer.weight
         self.bias: nn.Parameter | None
         self.register_parameter("bias", layer.bias)
+        self.activation = named_or_callable(activation)  # a module becomes a child
 
     def reset_parameters(self) -> None:
         nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
@@ -66,20 +83,22 @@ class FusedLinear(nn.Module):
             return linear(input, *own_parameters(self), self.activation)
 
     def __prepare_scriptable__(self) -> FusedLinear:
-        self._script_activation = scripting.scriptable(self.activation)
+        self._script_activation = _scriptable(self.activation)
         return self
 
     def extra_repr(self) -> str:
-        return f"{nn.Linear.extra_repr(self)}, activation={self.activation}"  # type: ignore[arg-type]
+        return f"{nn.Linear.extra_repr(self)}, activation={_name(self.activation)}"  # type: ignore[arg-type]
 
 
 class FusedMLP(nn.Module):
     """An MLP with the initial values and state_dict keys of `nn.Sequential(Linear, Act, Linear, ...)`.
 
     `widths` runs from input to output. If a layer has been hooked or wrapped, the layers run one by one.
+    An activation module with no name of ours is a child too, at its index in that Sequential.
     """
 
     __jit_unused_properties__ = ("layers",)
+    _has_callables = False  # among its activations; a model that was stored without this attribute has none
 
     def __init__(
         self,
@@ -100,6 +119,9 @@ class FusedMLP(nn.Module):
         self.activations = chain_activations(len(widths) - 1, activation, output_activation)
         for index, (inputs, outputs) in enumerate(pairwise(widths)):
             self.add_module(str(2 * index), nn.Linear(inputs, outputs, bias, device, dtype))
+            if isinstance(module := self.activations[index], nn.Module):
+                self.add_module(str(2 * index + 1), module)
+        self._has_callables = not all(isinstance(each, Activation) for each in self.activations)
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -111,7 +133,7 @@ class FusedMLP(nn.Module):
             layer.reset_parameters()  # type: ignore[operator]
 
     def __prepare_scriptable__(self) -> FusedMLP:
-        self._script_activations = [scripting.scriptable(each) for each in self.activations]
+        self._script_activations = [_scriptable(each) for each in self.activations]
         return self
 
     def forward(self, input: Tensor) -> Tensor:
@@ -123,13 +145,31 @@ class FusedMLP(nn.Module):
             return self._run(input)
 
     def _run(self, x: Tensor) -> Tensor:
+        if self._has_callables:
+            return self._run_with_callables(x)
         found = linear_parameters(self)
         if found is not None and len(found[1]) == len(self.activations):
-            return run(Chain(self.activations, found[1]), x, found[0])
-        for layer, activation in zip(self.layers, self.activations, strict=True):
-            x = activation.apply(layer(x))
+            return run(Chain(self.activations, found[1]), x, found[0])  # type: ignore[arg-type]
+        return self._run_one_by_one(x, self.activations)
+
+    def _run_with_callables(self, x: Tensor) -> Tensor:
+        # A child may have been replaced, as it is in each replica of nn.DataParallel.
+        activations = [
+            getattr(self, str(2 * index + 1)) if isinstance(each, nn.Module) else each
+            for index, each in enumerate(self.activations)
+        ]
+        layers = self.layers
+        if not all(type(layer) is nn.Linear and is_untouched(layer) for layer in layers):
+            return self._run_one_by_one(x, activations)
+        return custom.run(
+            x, [(*own_parameters(layer), each) for layer, each in zip(layers, activations, strict=True)]
+        )
+
+    def _run_one_by_one(self, x: Tensor, activations: Sequence[custom.AnyActivation]) -> Tensor:
+        for layer, activation in zip(self.layers, activations, strict=True):
+            x = custom.activate(activation, layer(x))
         return x
 
     def extra_repr(self) -> str:
         shown = self.activations[:-1] if self.activations[-1] == IDENTITY else self.activations
-        return f"activations=[{', '.join(map(str, shown))}]"
+        return f"activations=[{', '.join(map(_name, shown))}]"

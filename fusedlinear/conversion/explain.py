@@ -25,11 +25,13 @@ from fusedlinear.conversion.notes import (
     collecting,
     watching_layers,
 )
-from fusedlinear.conversion.private import uncompiled, viewed
+from fusedlinear.conversion.private import unbatched, uncompiled, viewed
+from fusedlinear.conversion.stock import is_our_module
 from fusedlinear.integration.dispatch import Call, record
 from fusedlinear.integration.owner import module_of, owner_of
 from fusedlinear.integration.preserve import preserved
-from fusedlinear.modules import FusedMLP
+from fusedlinear.network.chain import chains_in
+from fusedlinear.network.stages import Linear, Slice
 
 LEFT_ALONE = "left alone"
 UNNAMED = "(unnamed weight)"
@@ -108,15 +110,23 @@ def _collapsed(rows: list[Row]) -> list[tuple[Row, int]]:
 
 
 def _computes(call: Call) -> str:
-    weights = _weights(call)
-    widths = [weights[0].shape[1], *(weight.shape[0] for weight in weights[: call.spec.depth])]
-    names = [str(each) if each != IDENTITY else "none" for each in call.spec.activations]
-    if call.spec.gated:
-        names = [f"gated by {names[0]}"]
-    elif names[-1] == "none":
-        names.pop()
-    shown = names[:1] if len(set(names)) == 1 and len(names) >= len(weights) - 1 else names
-    return f"{'-'.join(map(str, widths))} {', '.join(shown)}".rstrip()
+    """The widths of its layers, with a comma where the next does not follow on, and its other stages."""
+    network = call.network
+    widths = network.widths([tensor.shape for tensor in call.tensors])
+    stages = dict(network.numbered())
+    names = {value: str(op) for value, (op, _, _) in stages.items() if not isinstance(op, (Linear, Slice))}
+    for gated in (found for found in chains_in(network) if found.chain.gated):
+        _, activation, up, product = gated.values
+        names[activation] = f"gated by {names[activation]}"
+        del stages[up], names[product]
+    runs: list[list[int]] = []
+    for value, (op, reads, _) in stages.items():
+        if isinstance(op, Linear):
+            if not runs or runs[-1][-1] != widths[reads[0]]:
+                runs.append([widths[reads[0]]])
+            runs[-1].append(widths[value])
+    shapes = ", ".join("-".join(map(str, run)) for run in runs)
+    return f"{shapes} {', '.join(dict.fromkeys(names.values()))}".rstrip()
 
 
 class _Names:
@@ -156,7 +166,9 @@ def _fused_for_now(model: nn.Module) -> Iterator[bool]:
 
 
 def _weights(call: Call) -> list[Tensor]:
-    return [weight for weight, _ in call.spec.pairs(call.params)]
+    return [
+        unbatched(call.tensors[params[0]]) for op, _, params in call.network.stages if isinstance(op, Linear)
+    ]
 
 
 def _fused(calls: list[Call], notes: list[Note], names: _Names) -> list[Row]:
@@ -178,8 +190,10 @@ def _left_alone(
     layers: dict[str, nn.Linear | Tensor] = {names[layer]: layer for layer in called}
     reasons = dict.fromkeys(layers, "no fused method calls it")
     for module in model.modules():
-        if isinstance(module, FusedMLP):
-            reasons |= {names[each]: "a layer of its FusedMLP is hooked or wrapped" for each in module.layers}
+        if any(map(is_our_module, type(module).__mro__)):
+            reasons |= {
+                names[each]: "a layer of its FusedMLP is hooked or wrapped" for each in module.children()
+            }
         elif owner_of(module):
             reasons |= {names[each]: NOTHING_FOLLOWS for each in module.modules()}
     for kind, subject, reason in notes:  # outer methods come first

@@ -59,6 +59,13 @@ def leave_transforms(depth: int) -> None:
     torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
 
 
+def unbatched(tensor: Tensor) -> Tensor:
+    """The tensor with all its members, of which `vmap` shows one."""
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def viewed(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
@@ -102,8 +109,13 @@ def example_size(size: int | torch.SymInt) -> int:
     return sys.maxsize if hint is None else int(hint)
 
 
+def passes_a_float(node: Node) -> bool:
+    """Whether this input of a Dynamo graph is a Python float, as a float64 CPU tensor with no axes."""
+    return bool(getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False))
+
+
 def is_module_state(node: Node) -> bool:
-    """Whether this node of a Dynamo graph is an input that a module holds, such as a parameter or a buffer."""
+    """Whether this input of a Dynamo graph is held by a module, as a parameter or a buffer is."""
     if node.op not in ("placeholder", "get_attr"):
         return False
     origin = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", "")

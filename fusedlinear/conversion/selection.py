@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from fusedlinear.conversion.capture.sequential import is_plain_sequential
-from fusedlinear.modules import FusedLinear, FusedMLP
+from fusedlinear.conversion.stock import is_our_module
 
-# Modules that have weights but are no part of an MLP, wider convolutions aside. Attention is also known by its name.
+# Modules that have weights but are no part of an MLP. So are wide convolutions, and attention by its name.
 OTHER_NETWORKS = (
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
     *(nn.Embedding, nn.EmbeddingBag, nn.RNNBase, nn.RNNCellBase),
@@ -56,11 +56,14 @@ def _total(parts: Iterable[Contents]) -> Contents:
     return Contents(*map(sum, zip(*parts, strict=True)))
 
 
-def _is_matrix(value: object) -> bool:
+def _is_matrix(name: str, value: object) -> bool:
     """Whether it may be the weight of a layer, of an ensemble's layers or of a 1x1 convolution."""
     if not isinstance(value, Tensor):
         return False
-    return nn.parameter.is_lazy(value) or value.dim() in (2, 3) or set(value.shape[2:]) == {1}
+    if nn.parameter.is_lazy(value) or value.dim() == 2:
+        return True
+    is_one_vector = sum(size > 1 for size in value.shape) < 2 and name != "weight"  # such as (1, channels, 1)
+    return not is_one_vector and (value.dim() == 3 or set(value.shape[2:]) == {1})
 
 
 def _is_other_network(module: nn.Module) -> bool:
@@ -108,7 +111,7 @@ class Survey:
         members = {
             name: Contents(matrices=1, own_layers=1)
             for name, value in (*tensors, *vars(module).items())
-            if _is_matrix(value)
+            if _is_matrix(name, value)
         }
         return members | {name: self._as_member(child) for name, child in module.named_children()}
 
@@ -130,7 +133,7 @@ class Survey:
     def choices(self, module: nn.Module) -> dict[str, Choice]:
         """By name, the methods of `module` to replace."""
         cls = type(module)
-        if cls in (FusedLinear, FusedMLP) or isinstance(module, (fx.GraphModule, torch.jit.ScriptModule)):
+        if is_our_module(cls) or isinstance(module, (fx.GraphModule, torch.jit.ScriptModule)):
             return {}
         if cls not in self._methods:
             self._methods[cls] = _capturable_methods(cls)

@@ -22,6 +22,11 @@ def _is_stock(name: str, value: object) -> bool:
     return isinstance(value, _NATIVE) and value.__name__.replace("_", "") == name.replace("_", "")
 
 
+def is_our_module(cls: type) -> bool:
+    """Whether `cls` is FusedLinear or FusedMLP, which import this package and so cannot be imported by it."""
+    return cls.__module__ == "fusedlinear.modules"
+
+
 class Bindings:
     """What some attributes of modules and classes are now."""
 

@@ -261,8 +261,6 @@ def resolve(activation: object, argument: str = "activation", *, output: bool = 
     if found is not None and (output or TABLE[found.name].elementwise):
         return found
     names = ", ".join(name for name, kind in TABLE.items() if output or kind.elementwise)
-    hint = " (softmax modules need dim=-1)" if output else ""
     raise ValueError(
-        f"{argument} is {activation!r}; expected None, one of {names}, "
-        f"or the torch module instance or function that means the same{hint}"
+        f"{argument} is {activation!r}; expected None, one of {names}, or a function or a module instance"
     )

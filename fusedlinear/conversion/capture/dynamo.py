@@ -33,12 +33,18 @@ from torch._guards import CompileContext, compile_context
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 
+from fusedlinear.conversion.private import unbatched
 from fusedlinear.integration.dispatch import run_in_graph
 
 LOCK = convert_frame.compile_lock
 MOST_NODES = 2000  # a sampler's loop would be unrolled, at several milliseconds an operation
 _CACHED_FUNCTION = type(functools.cache(len))
-_LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+# `vmap` calls `functools.wraps`, whose try statement guards no tensor operation.
+_LIBRARIES = (
+    f"{Path(torch.__file__).parent}{os.sep}",
+    f"{Path(__file__).parents[2]}{os.sep}",
+    functools.__file__,
+)
 # These update their running statistics or their table without telling autograd.
 _UNCOUNTED_WRITERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
 # What `vmap` leaves in a graph. These work in eager code as they do under a compiler.
@@ -259,7 +265,7 @@ def trace(
         remove_globals=output.cleanups,
         graph_break=stop.reason if stop.graph_break else None,
         continuations={name: namespace[name] for name in output.installed_globals if "__resume_at" in name},
-        user_code=[each for each in output.traced_code if not each.co_filename.startswith(_LIBRARY_FOLDERS)],
+        user_code=[each for each in output.traced_code if not each.co_filename.startswith(_LIBRARIES)],
     )
 
 
@@ -274,16 +280,10 @@ def origin(placeholder: Node) -> str | None:
     return None if argument is None else argument.source.name
 
 
-def _unbatched(value: torch.Tensor) -> torch.Tensor:
-    while torch._C._functorch.is_batchedtensor(value):
-        value = torch._C._functorch.get_unwrapped(value)
-    return value
-
-
 def changes_inputs(graph: Graph) -> bool:
     """Whether the graph may write to the memory of one of its inputs, also through a view or `.data`."""
     examples = {
-        node: _unbatched(value)
+        node: unbatched(value)
         for node in graph.nodes
         if isinstance(value := node.meta.get("example_value"), torch.Tensor) and value.layout == torch.strided
     }

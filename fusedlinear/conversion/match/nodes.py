@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections.abc import Hashable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ _WRITERS = ("batch_norm", "instance_norm", "embedding", "fused_moving_avg")
 def _functions() -> dict[Any, tuple[str, str]]:
     """torch's public functions and Python's operators, each with its home and its name there."""
     found: dict[Any, tuple[str, str]] = {getattr: ("operator", "getattr")}
+    # Dynamo writes a parameter's `.T` and `.mT` as these.
+    found |= {torch.ops.aten.numpy_T: ("torch", "T"), torch.ops.aten.mT: ("torch", "mT")}
     for home, module in {"operator": operator, **_HOMES}.items():
         # Some of torch's attributes import a package when they are first read.
         for name in dir(module) if module is Tensor else list(vars(module)):
@@ -53,7 +56,7 @@ def call_of(node: object) -> Call | None:
         return None
     if node.op == "call_method" and hasattr(Tensor, str(node.target)):
         home, name = "Tensor", str(node.target)
-    elif node.op == "call_function" and inspect.isroutine(node.target) and node.target in _FUNCTIONS:
+    elif node.op == "call_function" and isinstance(node.target, Hashable) and node.target in _FUNCTIONS:
         home, name = _FUNCTIONS[node.target]
     else:
         return None

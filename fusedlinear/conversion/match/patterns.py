@@ -43,9 +43,9 @@ def _name_activation(steps: Steps, z: Node) -> None:
         return
     activation, nodes, suits_float64 = found
     operand = replace(steps[z].result, held=None)
-    if all(steps[node].result.dtype == operand.dtype for node in nodes):  # autocast widens a power
-        if suits_float64 or operand.dtype != torch.float64:
-            steps.cover(nodes, Term(Elementwise.of(activation), (operand,)))
+    keeps_dtype = all(steps[node].result.dtype == operand.dtype for node in nodes)  # autocast widens a power
+    if keeps_dtype and (suits_float64 or operand.dtype != torch.float64):
+        steps.cover(nodes, Term(Elementwise.of(activation), (operand,)))
 
 
 def _without_unit_axis(steps: Steps, factor: Operand, axis: int, changes: dict[Node, Step]) -> Operand:

@@ -17,7 +17,7 @@ from fusedlinear.conversion.match.reasons import Reason, reasons
 from fusedlinear.conversion.match.steps import Step, Steps
 from fusedlinear.conversion.match.tidy import size_inputs, tidy
 from fusedlinear.conversion.match.views import VIEWS, stride_order, without_view
-from fusedlinear.conversion.private import needlessly_symbolic
+from fusedlinear.conversion.private import needlessly_symbolic, passes_a_float
 from fusedlinear.conversion.terms import assemble
 from fusedlinear.integration import dispatch
 from fusedlinear.network.graph import Network
@@ -71,9 +71,8 @@ class _Call:
     def _tensor(self, operand: Operand, is_read: bool) -> Node:
         node: Any = operand.source
         if operand.is_number:
-            if name_of(node) == "item" and (held := example(node.args[0])).dtype == torch.float64:
-                if held.is_cpu and not held.dim() and not held.requires_grad:
-                    return node.args[0]  # the tensor in which Dynamo passes it
+            if name_of(node) == "item" and passes_a_float(node.args[0]):
+                return node.args[0]
             return self._graph.call_function(
                 torch.scalar_tensor, (node,), {"dtype": torch.float64, "device": "cpu"}
             )

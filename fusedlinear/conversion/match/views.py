@@ -13,14 +13,16 @@ from fusedlinear.conversion.private import example_size
 from fusedlinear.network.stages.spelling import TRANSPOSED, Operand
 from fusedlinear.network.stages.wiring import RESHAPES
 
-VIEWS = (*RESHAPES, "t", "transpose", "permute", "getattr", "getitem")
+VIEWS = (*RESHAPES, "t", "T", "mT", "transpose", "permute", "getattr", "getitem")
 
 
 def _swaps_last_two_axes(node: Node) -> bool:
     name, rank = name_of(node), example(node).dim()
     args: Any = node.args[1:]
-    if name in ("t", "getattr"):
-        return args == ("mT",) or (rank == 2 and args in ((), ("T",)))
+    if name == "getattr":
+        name = args[0]
+    if name in ("t", "T", "mT"):
+        return name == "mT" or rank == 2
     axes = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args
     if name not in ("transpose", "permute") or not all(type(axis) is int for axis in axes):
         return False

@@ -136,7 +136,7 @@ POWERS = {
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """An entry of FUNCTIONS. Its reads broadcast and promote as in torch; a parameter is one vector of features."""
+    """An entry of FUNCTIONS. Reads broadcast and promote as in torch; a parameter is a vector of features."""
 
     name: str
     arguments: tuple[Argument, ...] = (READ,)
@@ -335,6 +335,7 @@ _UNARY = (
         "hardswish",
         "softsign",
         "logsigmoid",
+        "step",
     ),
 )
 COMPARISONS = ("gt", "ge", "lt", "le")

@@ -61,7 +61,7 @@ class Slice(Op):
 
 @dataclass(frozen=True)
 class Outer(Op):
-    """Each column of its first read times each of its second, flattened: the angles of a positional encoding."""
+    """Each column of its first read times each of its second, flattened, as in a positional encoding."""
 
     def width(self, reads: Sequence[int], params: Sequence[tuple[int, ...]]) -> int:
         return reads[0] * reads[1]

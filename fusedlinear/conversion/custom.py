@@ -1,0 +1,149 @@
+"""Layers whose activations have no name: any function or module that a user passes as `activation=`.
+
+Stock modules are read directly. Anything else is captured with the layers around it, as `fuse` would capture
+a forward that spelled them out. Where neither works, each layer is a fused call and the activation follows.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from types import BuiltinFunctionType
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedlinear.conversion import stock
+from fusedlinear.conversion.capture import layers
+from fusedlinear.conversion.capture.layers import Held, Reading
+from fusedlinear.conversion.capture.methods import Captures
+from fusedlinear.conversion.match.rewrite import fuse_graph
+from fusedlinear.conversion.private import dynamo_callback, transform_traced_graph
+from fusedlinear.integration import dispatch
+from fusedlinear.network.activations import IDENTITY, Activation
+from fusedlinear.network.chain import PRODUCT, Chain
+from fusedlinear.network.graph import Network
+from fusedlinear.network.stages.spelling import Term
+from fusedlinear.runtime.private import (
+    function_modes_on,
+    has_global_hooks,
+    intercepted,
+    is_traced,
+    only_default_device,
+)
+
+AnyActivation: TypeAlias = Activation | Callable[[Tensor], Tensor]
+# A layer's weight, its bias and its activation. The two layers of a gated pair both read x.
+Layer: TypeAlias = tuple[Tensor, Tensor | None, AnyActivation]
+
+
+def activate(activation: AnyActivation, z: Tensor) -> Tensor:
+    return activation.apply(z) if isinstance(activation, Activation) else activation(z)
+
+
+def _plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None, activation: AnyActivation) -> Tensor:
+    return activate(activation, F.linear(x, weight, bias))
+
+
+def _fused_layer(x: Tensor, weight: Tensor, bias: Tensor | None, activation: AnyActivation) -> Tensor:
+    named = activation if isinstance(activation, Activation) else IDENTITY
+    z = dispatch.run(Chain((named,), (bias is not None,)), x, (weight,) if bias is None else (weight, bias))
+    return z if isinstance(activation, Activation) else activation(z)
+
+
+def formula(
+    x: Tensor, parts: Sequence[Layer], gated: bool, apply: Callable[..., Tensor] = _plain_layer
+) -> Tensor:
+    if gated:
+        return apply(x, *parts[0]) * apply(x, *parts[1])
+    for layer in parts:
+        x = apply(x, *layer)
+    return x
+
+
+_one_by_one = functools.partial(formula, apply=_fused_layer)
+
+
+class _Stock(NamedTuple):
+    network: Network
+    slots: list[tuple[int, str]]  # of its tensors after x; layers have even positions, activations odd ones
+    bindings: stock.Bindings
+
+
+@functools.lru_cache(maxsize=1024)
+def _stock_network(
+    readings: tuple[Reading, ...], classes: tuple[type, ...], gated: bool, rank: int, dtype: torch.dtype
+) -> _Stock | None:
+    terms: dict[int, Term] = {}
+    results = [first := layers.unknown_input(rank, dtype)]
+    for position, reading in enumerate(readings):
+        found = layers.term_for(reading, position, first if gated and position == 2 else results[-1])
+        if found is None or found[0].axis not in (None, -1):
+            return None
+        terms[position] = found[0]
+        results.append(found[1])
+    if gated:
+        terms[len(terms)] = Term(PRODUCT, (results[2], results[4]))
+    bindings = stock.class_bindings(classes) + stock.function_bindings(each.function for each in readings)
+    return _Stock(*layers.network_for(terms), bindings) if bindings.are_stock() else None
+
+
+def _read(activation: AnyActivation) -> Reading | None:
+    if isinstance(activation, Activation):
+        name, scalars = activation
+        if name in ("gelu_tanh", "softmax", "log_softmax"):
+            return Reading("gelu", ("tanh",)) if name == "gelu_tanh" else Reading(name, (-1,))
+        return Reading("Sine.sin" if name == "sin" else name, scalars)
+    return layers.read(activation) if isinstance(activation, nn.Module) else None
+
+
+def _run_stock(x: Tensor, parts: Sequence[Layer], gated: bool) -> Tensor | None:
+    """None unless every activation is named or a stock module."""
+    readings = []
+    for weight, bias, activation in parts:
+        if (reading := _read(activation)) is None:
+            return None
+        held = Held("weight", tuple(weight.shape)), None if bias is None else Held("bias", tuple(bias.shape))
+        readings += [Reading("linear", held), reading]
+    classes = tuple(type(activation) for *_, activation in parts if isinstance(activation, nn.Module))
+    found = _stock_network(tuple(readings), classes, gated, x.dim(), x.dtype)
+    if found is None or not found.bindings.hold():
+        return None
+    tensors = [
+        getattr(parts[at // 2][2], name) if at % 2 else parts[at // 2][("weight", "bias").index(name)]
+        for at, name in found.slots
+    ]
+    return dispatch.run_network(found.network, (x, *tensors))[0]  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _captures(kind: Hashable) -> Captures:
+    """Each kind of call has its own limit on captures, and its own record of the sizes that vary."""
+    return Captures()
+
+
+def _kind(activation: AnyActivation) -> Hashable:
+    """Equal for a lambda that is made anew at each call. It keeps no parameter alive."""
+    if isinstance(activation, (Activation, BuiltinFunctionType)):
+        return activation
+    function: Any = activation.func if isinstance(activation, functools.partial) else activation
+    return getattr(function, "__code__", type(function))
+
+
+def run(x: Tensor, parts: Sequence[Layer], gated: bool = False) -> Tensor:
+    if is_traced():
+        transform_traced_graph(fuse_graph)
+        return formula(x, parts, gated)
+    tensors = [x, *(weight for weight, _, _ in parts), *(bias for _, bias, _ in parts if bias is not None)]
+    if not all(isinstance(tensor, Tensor) and tensor.is_floating_point() for tensor in tensors):
+        return _one_by_one(x, parts, gated)  # which names the bad argument
+    if has_global_hooks() or dynamo_callback():
+        return _one_by_one(x, parts, gated)
+    if (y := _run_stock(x, parts, gated)) is not None:
+        return y
+    if intercepted() or (function_modes_on() and not only_default_device()):
+        return _one_by_one(x, parts, gated)
+    kind = gated, *((weight.shape, bias is None, _kind(activation)) for weight, bias, activation in parts)
+    return _captures(kind).call(formula, (x, tuple(parts), gated), {}, _one_by_one)
