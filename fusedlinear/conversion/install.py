@@ -12,18 +12,20 @@ import torch
 from torch import nn
 
 from fusedlinear.conversion import programs
-from fusedlinear.conversion.capture.methods import Captures, reason_to_stand_aside
+from fusedlinear.conversion.capture.methods import Captures
 from fusedlinear.conversion.capture.sequential import Reader, is_plain_sequential
 from fusedlinear.conversion.match.rewrite import fuse_graph
 from fusedlinear.conversion.notes import note
-from fusedlinear.conversion.private import (
-    REPLICATE,
-    dynamo_callback,
-    transform_traced_graph,
-)
+from fusedlinear.conversion.private import REPLICATE, dynamo_callback, transform_traced_graph
 from fusedlinear.conversion.selection import Survey
 from fusedlinear.integration.owner import Attributes, Owner, owner_of
-from fusedlinear.runtime.private import is_traced
+from fusedlinear.runtime.private import (
+    function_modes_on,
+    has_global_hooks,
+    intercepted,
+    is_traced,
+    only_default_device,
+)
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -35,17 +37,23 @@ def _fused_method(written: Callable[..., Any], name: str) -> Callable[..., Any]:
     """What takes the place of the method `name`. It has the signature and the docstring of `written`."""
 
     def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(owner) is not Owner:  # a copy of the bound method
-            return getattr(type(owner), name)(owner, *args, **kwargs)
-        if (module := owner.reference()) is None:
+        if type(owner) is not Owner:  # bound to a module again, as copies and mixed-precision wrappers do
+            module, owner = owner, None if is_traced() else owner_of(owner)
+        elif (module := owner.reference()) is None:
             module = owner.module()
         function = getattr(type(module), name)
         if is_traced():
             transform_traced_graph(fuse_graph)
         elif not dynamo_callback():  # or else torch.compile has given up on this frame, but not on the next
-            if (reason := reason_to_stand_aside()) is not None:
-                note("declined", module, reason)
-            elif name in owner.routes:
+            if intercepted() or (function_modes_on() and not only_default_device()):
+                note(
+                    "declined",
+                    module,
+                    "a transform, a mode, a tracer or an exporter needs to see each operation",
+                )
+            elif has_global_hooks():
+                note("declined", module, "a hook is registered for all modules")
+            elif owner is not None and name in owner.routes:
                 return owner.routes[name].call(function, (module, *args), kwargs)
         return function(module, *args, **kwargs)
 

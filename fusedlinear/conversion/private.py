@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.fx import Node, _symbolic_trace
 
 REPLICATE = "_replicate_for_data_parallel"
+CALL_IMPLEMENTATION = "_call_impl"  # the method of nn.Module that runs the hooks and the forward
+PURE_PRIVATE_FUNCTIONS = ("_weight_norm",)  # of the torch module; `weight_norm` puts it in graphs
 
 # A number that changes whenever the dict does.
 dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
@@ -34,13 +36,34 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     ]
 
 
-def parameter_table(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which a name such as `weight` is looked up, in order."""
+    return [vars(module), module._parameters, module._buffers]
 
 
 def is_exported_or_traced() -> bool:
     """Whether torch.export or torch.fx is running the model to record it."""
     return torch.compiler.is_exporting() or _symbolic_trace.is_fx_symbolic_tracing()
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def transform_depth() -> int:
+    """How many of torch.func's transforms are active."""
+    return torch._C._functorch.get_dynamic_layer_stack_depth()
+
+
+def leave_transforms(depth: int) -> None:
+    torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
+def unbatched(tensor: Tensor) -> Tensor:
+    """The tensor with all its members, of which `vmap` shows one."""
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def viewed(tensor: Tensor) -> Tensor:
@@ -68,6 +91,36 @@ def needlessly_symbolic(value: object) -> float | None:
     if isinstance(value, torch.SymFloat) and not torch._dynamo.config.assume_static_by_default:
         return value.node.hint  # type: ignore[return-value]
     return None
+
+
+def size_formula(size: int | torch.SymInt) -> int | str:
+    """A size as its number, or as text if it may change. Comparing symbolic sizes would add guards."""
+    if isinstance(size, int):
+        return size
+    formula = size.node.expr
+    return int(formula) if formula.is_number else str(formula)
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """What a size or a stride was in the call that was traced, with no guard on it."""
+    if isinstance(size, int):
+        return size
+    hint = size.node.hint
+    return sys.maxsize if hint is None else int(hint)
+
+
+def passes_a_float(node: Node) -> bool:
+    """Whether this input of a Dynamo graph is a Python float, as a float64 CPU tensor with no axes."""
+    return bool(getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False))
+
+
+def is_module_state(node: Node) -> bool:
+    """Whether this input of a Dynamo graph is held by a module, as a parameter or a buffer is."""
+    if node.op not in ("placeholder", "get_attr"):
+        return False
+    origin = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", "")
+    is_held = "._buffers[" in origin or "._parameters[" in origin or origin.startswith("L['self']")
+    return is_held or isinstance(node.meta.get("example_value"), nn.Parameter)
 
 
 def compile_with_inductor(graph: torch.fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from fusedlinear.conversion.capture.sequential import is_plain_sequential
-from fusedlinear.modules import FusedLinear, FusedMLP
+from fusedlinear.conversion.stock import is_our_module
 
-# Modules that have weights but are no part of an MLP. Attention is also known by its name.
+# Modules that have weights but are no part of an MLP. So are wide convolutions, and attention by its name.
 OTHER_NETWORKS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
     *(nn.Embedding, nn.EmbeddingBag, nn.RNNBase, nn.RNNCellBase),
 )
 ATTENTION = re.compile("attention|attn", re.IGNORECASE)
@@ -56,8 +56,20 @@ def _total(parts: Iterable[Contents]) -> Contents:
     return Contents(*map(sum, zip(*parts, strict=True)))
 
 
-def _is_matrix(value: object) -> bool:
-    return isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or value.dim() == 2)
+def _is_matrix(name: str, value: object) -> bool:
+    """Whether it may be the weight of a layer, of an ensemble's layers or of a 1x1 convolution."""
+    if not isinstance(value, Tensor):
+        return False
+    if nn.parameter.is_lazy(value) or value.dim() == 2:
+        return True
+    is_one_vector = sum(size > 1 for size in value.shape) < 2 and name != "weight"  # such as (1, channels, 1)
+    return not is_one_vector and (value.dim() == 3 or set(value.shape[2:]) == {1})
+
+
+def _is_other_network(module: nn.Module) -> bool:
+    if isinstance(module, (nn.Conv1d, nn.Conv2d, nn.Conv3d)):
+        return set(module.kernel_size) != {1} or set(module.stride) != {1} or module.groups != 1
+    return isinstance(module, OTHER_NETWORKS)
 
 
 def _is_torchs(function: object) -> bool:
@@ -99,7 +111,7 @@ class Survey:
         members = {
             name: Contents(matrices=1, own_layers=1)
             for name, value in (*tensors, *vars(module).items())
-            if _is_matrix(value)
+            if _is_matrix(name, value)
         }
         return members | {name: self._as_member(child) for name, child in module.named_children()}
 
@@ -107,7 +119,7 @@ class Survey:
         if id(module) not in self._contents:
             self._contents[id(module)] = Contents()  # a module may hold its own parent
             inside = Contents(other_networks=1)
-            if not isinstance(module, OTHER_NETWORKS):
+            if not _is_other_network(module):
                 inside = _total(self._members(module).values())
             is_layer_or_list = isinstance(module, CONTAINERS) or not inside.modules
             self._contents[id(module)] = inside._replace(
@@ -121,7 +133,7 @@ class Survey:
     def choices(self, module: nn.Module) -> dict[str, Choice]:
         """By name, the methods of `module` to replace."""
         cls = type(module)
-        if cls in (FusedLinear, FusedMLP) or isinstance(module, (fx.GraphModule, torch.jit.ScriptModule)):
+        if is_our_module(cls) or isinstance(module, (fx.GraphModule, torch.jit.ScriptModule)):
             return {}
         if cls not in self._methods:
             self._methods[cls] = _capturable_methods(cls)

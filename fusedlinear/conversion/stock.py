@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fusedlinear.network.activations import Activation
+from fusedlinear.conversion.private import CALL_IMPLEMENTATION
 
 PATCHED = "a torch function or module that it uses has been patched"
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
@@ -19,7 +19,12 @@ def _is_stock(name: str, value: object) -> bool:
     """Whether a function is torch's own or ours. `functools.wraps` cannot forge where code was defined."""
     if isinstance(value, FunctionType):
         return value.__globals__.get("__name__", "").partition(".")[0] in ("torch", "fusedlinear")
-    return isinstance(value, _NATIVE) and value.__name__ == name
+    return isinstance(value, _NATIVE) and value.__name__.replace("_", "") == name.replace("_", "")
+
+
+def is_our_module(cls: type) -> bool:
+    """Whether `cls` is FusedLinear or FusedMLP, which import this package and so cannot be imported by it."""
+    return cls.__module__ == "fusedlinear.modules"
 
 
 class Bindings:
@@ -49,9 +54,6 @@ def function_bindings(names: Iterable[str], owners: Collection[Any] = (torch, F)
 
 
 def class_bindings(classes: Iterable[type]) -> Bindings:
-    return function_bindings(("__call__", "forward"), list(dict.fromkeys(classes)))
-
-
-def activation_names(activations: Iterable[Activation]) -> list[str]:
-    """The torch functions that these activations stand for."""
-    return [activation.name.removesuffix("_tanh") for activation in activations]
+    """Of the methods that run when a module of one of these classes is called."""
+    methods = function_bindings(("__call__", "forward"), list(dict.fromkeys(classes)))
+    return methods + Bindings([(torch.nn.Module, CALL_IMPLEMENTATION)])

@@ -65,7 +65,9 @@ def record() -> Iterator[list[Call]]:
         state.calls = previous
 
 
-def _choose(backend: str, network: Network, training: bool, chain: Chain | None, tensors: Sequence[Tensor]) -> Route:
+def _choose(
+    backend: str, network: Network, training: bool, chain: Chain | None, tensors: Sequence[Tensor]
+) -> Route:
     if chain is not None:
         check_call(chain, tensors[0], tensors[1:])
     return (choose_training if training else choose_forward)(backend, network, tensors)
@@ -142,7 +144,11 @@ def _why_no_operator(tensors: Sequence[Tensor]) -> str | None:
         return "a mode or a tracer needs to see each operation"
     if _exporter_needs_plain_torch():
         return "an exporter needs plain torch"
-    if x.dim() and dtype_name(x.dtype) in BYTES and (backend == "triton" or (backend == "auto" and x.is_cuda)):
+    if (
+        x.dim()
+        and dtype_name(x.dtype) in BYTES
+        and (backend == "triton" or (backend == "auto" and x.is_cuda))
+    ):
         return None
     return f"traced with {x.dtype} on {x.device.type}"
 
@@ -172,7 +178,9 @@ def _trace_chain(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     return torch_ops.forward(chain, x, params)
 
 
-def _serve_ensemble(network: Network, tensors: list[Tensor], mapped: list[bool]) -> list[tuple[Tensor, bool]] | None:
+def _serve_ensemble(
+    network: Network, tensors: list[Tensor], mapped: list[bool]
+) -> list[tuple[Tensor, bool]] | None:
     """Below a `vmap`, the mapped axis is one more axis of rows."""
     stacked = for_ensemble(network, tuple(mapped))
     read = {at for stage in network.stages for at in stage.reads if at < network.tensors}
@@ -191,7 +199,11 @@ def _serve_unusual(network: Network, tensors: Sequence[Tensor], chain: Chain | N
     # For these tracers a size is not a number.
     if chain and not torch.jit.is_tracing() and not any(isinstance(each, torch.fx.Proxy) for each in tensors):
         check_call(chain, tensors[0], tensors[1:])
-    if only_vmap() and PLAIN.issuperset(map(type, tensors)) and (tensors[0].is_cuda or state.backend == "triton"):
+    if (
+        only_vmap()
+        and PLAIN.issuperset(map(type, tensors))
+        and (tensors[0].is_cuda or state.backend == "triton")
+    ):
         outputs = below_vmap(partial(_serve_ensemble, network), tensors)
         if outputs is not None:
             return outputs

@@ -42,7 +42,9 @@ def _autocast(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> torch.aut
 
 
 # Not a `custom_op`, whose autograd kernel is always one node that saves what the operator was given.
-torch.library.define("fusedlinear::network", "(Tensor[] tensors, str network, ScalarType? autocast) -> Tensor[]", tags=_TAGS)
+torch.library.define(
+    "fusedlinear::network", "(Tensor[] tensors, str network, ScalarType? autocast) -> Tensor[]", tags=_TAGS
+)
 
 
 def _network(tensors: list[Tensor], text: str, autocast: torch.dtype | None) -> list[Tensor]:
@@ -51,14 +53,18 @@ def _network(tensors: list[Tensor], text: str, autocast: torch.dtype | None) -> 
         outputs = lookup(choose_forward, (state.backend, network), tensors, network.inputs).run(tensors)
     # An operator's results are dense, and share no memory with its arguments or with each other.
     return [
-        y.clone(memory_format=torch.contiguous_format) if network.stages[at - network.tensors].op.is_view else y.contiguous()
+        y.clone(memory_format=torch.contiguous_format)
+        if network.stages[at - network.tensors].op.is_view
+        else y.contiguous()
         for at, y in zip(network.outputs, outputs, strict=True)
     ]
 
 
 def _plain_network(tensors: list[Tensor], text: str, autocast: torch.dtype | None) -> list[Tensor]:
     with _autocast(tensors, autocast):
-        return [y.clone(memory_format=torch.contiguous_format) for y in twin(Network.from_json(text))(tensors)]
+        return [
+            y.clone(memory_format=torch.contiguous_format) for y in twin(Network.from_json(text))(tensors)
+        ]
 
 
 torch.library.register_kernel("fusedlinear::network", None, _network)
@@ -67,7 +73,9 @@ show_flop_counters("fusedlinear::network", _plain_network)
 
 
 @torch.library.custom_op(
-    "fusedlinear::chain_backward", mutates_args=(), schema=f"(Tensor grad, {_CHAIN}, bool[] wanted) -> Tensor[]"
+    "fusedlinear::chain_backward",
+    mutates_args=(),
+    schema=f"(Tensor grad, {_CHAIN}, bool[] wanted) -> Tensor[]",
 )
 def _chain_backward(grad: Tensor, x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
     found = backward.chain_gradients(state.backend, _chain(*fields[:-1]), tuple(fields[-1]), grad, x, params)
@@ -118,7 +126,9 @@ def _node(chain: Chain, tensors: Sequence[Tensor]) -> Tensor:
         with below_autograd():
             return torch.ops.fusedlinear.network.default([tensors[0], *(snapshot or tensors[1:])], text, None)
 
-    return _Fused.apply(autograd.Node(state.backend, chain, run, autograd.HigherDerivatives(), snapshot), x, *params)[0]
+    return _Fused.apply(
+        autograd.Node(state.backend, chain, run, autograd.HigherDerivatives(), snapshot), x, *params
+    )[0]
 
 
 @torch.library.impl("fusedlinear::network", "Autograd")
@@ -138,7 +148,9 @@ torch.library.define("fusedlinear::forward", f"({_CHAIN}, bool keep_sums) -> Ten
 
 @torch.library.impl("fusedlinear::forward", "CompositeImplicitAutograd")
 def _(x: Tensor, params: list[Tensor], *fields: Any) -> list[Tensor]:
-    return torch.ops.fusedlinear.network([x, *params], network_of(_chain(*fields[:-1]), fields[-1]).json, None)
+    return torch.ops.fusedlinear.network(
+        [x, *params], network_of(_chain(*fields[:-1]), fields[-1]).json, None
+    )
 
 
 def forward(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:

@@ -10,7 +10,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fusedlinear.integration.autograd import Fused, HigherDerivatives, Node, Snapshot, keeps_sums, needs_gradients
+from fusedlinear.integration.autograd import (
+    Fused,
+    HigherDerivatives,
+    Node,
+    Snapshot,
+    keeps_sums,
+    needs_gradients,
+)
 from fusedlinear.network.chain import Chain, chains_in, network_of
 from fusedlinear.network.graph import Network, Stage
 from fusedlinear.network.stages import Op
@@ -46,10 +53,16 @@ def _run_chain(chain: Chain, facts: Device, run_node: RunNode, *tensors: Tensor)
     x, *params = tensors
     dtype = compute_dtype(x)
     # CUDA's autocast gives some activations float32 results, which the backward kernels do not take.
-    widens = x.is_cuda and torch.is_autocast_enabled("cuda") and any(each.kind.autocasts_to_float32 for each in chain.activations)
+    widens = (
+        x.is_cuda
+        and torch.is_autocast_enabled("cuda")
+        and any(each.kind.autocasts_to_float32 for each in chain.activations)
+    )
     if widens or not is_valid(chain, x, params):
         return torch_ops.forward(chain, x, params)
-    for start, stop in training_cut(_widths(chain, tensors), dtype_name(dtype), facts, params[0].requires_grad):
+    for start, stop in training_cut(
+        _widths(chain, tensors), dtype_name(dtype), facts, params[0].requires_grad
+    ):
         section, where = chain.section(start, stop)
         x = run_node(section, (x, *params[where]))
     return x
@@ -66,14 +79,18 @@ def _with_whole_chains(network: Network) -> Network:
         if value not in inner:
             number[value] = network.tensors + len(stages)
             stages.append(stage._replace(reads=tuple(number[at] for at in stage.reads)))
-    return Network.of(network.inputs, network.tensors, stages, [number[at] for at in network.outputs], network.axis)
+    return Network.of(
+        network.inputs, network.tensors, stages, [number[at] for at in network.outputs], network.axis
+    )
 
 
 def in_nodes(network: Network, facts: Device, run_node: RunNode) -> Function:
     """The network's twin, with `run_node` in the place of each chain that is one autograd node."""
     network = _with_whole_chains(network)
     forms = [
-        partial(_run_chain, op.chain, facts, run_node) if isinstance(op, _Whole) else op.torch_form(network.axis)
+        partial(_run_chain, op.chain, facts, run_node)
+        if isinstance(op, _Whole)
+        else op.torch_form(network.axis)
         for op, _, _ in network.stages
     ]
     return write_function(network, forms)
@@ -136,6 +153,10 @@ def choose_training(backend: str, network: Network, tensors: Sequence[Tensor]) -
         return route.run(tensors)[0]
 
     others = [op for op, _, _ in _with_whole_chains(network).stages if not isinstance(op, _Whole)]
-    rest = [torch_route(twin(network), f"torch differentiates {', '.join(dict.fromkeys(map(str, others)))}")] if others else []
+    rest = (
+        [torch_route(twin(network), f"torch differentiates {', '.join(dict.fromkeys(map(str, others)))}")]
+        if others
+        else []
+    )
     unfused = torch_route(twin(network), "autocast widens an activation")
     return Route(in_nodes(network, facts, run_node), lambda: joined([*taken.values(), *rest] or [unfused]))

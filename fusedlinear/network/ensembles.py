@@ -35,7 +35,9 @@ def for_ensemble(network: Network, mapped: tuple[bool, ...]) -> Network | None:
             value = add(Linear(stacked=op.stacked or mapped[params[0]]), reads, params[:1])
             value = add(ADD, (value, params[1])) if params[1:] else value
         elif isinstance(op, Reduce):
-            value = add(Reduce(op.name, tuple(None if each == PARAM else each for each in op.arguments)), reads)
+            value = add(
+                Reduce(op.name, tuple(None if each == PARAM else each for each in op.arguments)), reads
+            )
             vectors = iter(params)
             for argument, affine in zip(op.arguments[1:-1], (MULTIPLY, ADD), strict=False):
                 value = add(affine, (value, next(vectors))) if argument == PARAM else value

@@ -47,7 +47,9 @@ def backward_plan(widths: Sequence[int], dtype: str, device: Device) -> Backward
     return BackwardPlan(WARPGROUP_ROWS * warps // 4, warps, tuple(map(tuple, launches)))
 
 
-def training_cut(widths: Sequence[int], dtype: str, device: Device, may_keep_x: bool) -> list[tuple[int, int]]:
+def training_cut(
+    widths: Sequence[int], dtype: str, device: Device, may_keep_x: bool
+) -> list[tuple[int, int]]:
     """(start, stop) of each autograd node: chains whose backward pass runs on chip, and single layers.
 
     Such a chain keeps its input, which torch does only for a first weight that needs a gradient.
@@ -55,7 +57,9 @@ def training_cut(widths: Sequence[int], dtype: str, device: Device, may_keep_x: 
     cut, start, depth = [], 0, len(widths) - 1
     while start < depth:
         stop = start + 1
-        while (start or may_keep_x) and stop < depth and backward_plan(widths[start : stop + 2], dtype, device):
+        while (
+            (start or may_keep_x) and stop < depth and backward_plan(widths[start : stop + 2], dtype, device)
+        ):
             stop += 1
         cut.append((start, stop))
         start = stop

@@ -26,7 +26,9 @@ ROWWISE_ELEMENTS = 4096  # in a tile: a few wide loads a thread
 
 def _rowwise(problem: Problem) -> ChainStep:
     """For stages with no product."""
-    reduced = [problem.widths[stage.reads[0]] for stage in problem.network.stages if isinstance(stage.op, Reduce)]
+    reduced = [
+        problem.widths[stage.reads[0]] for stage in problem.network.stages if isinstance(stage.op, Reduce)
+    ]
     width = power_of_two(max(reduced, default=min(max(problem.widths), 128)))
     rows = min(max(ROWWISE_ELEMENTS // width, 1), 128)
     return ChainStep(rows=rows, chunk=max(width, 16), warps=4, streamed=0 if reduced else 128)
@@ -56,11 +58,15 @@ def _shapes(problem: Problem, device: Device) -> Iterator[ChainStep]:
     widest = max(each.outputs for each in products)
     if problem.dtype == "float32" and rows <= MOST_VECTOR_ROWS:
         for chunk in (32, 64):
-            yield ChainStep(rows=1, chunk=chunk, warps=8 if widest > 32 else 4, arithmetic="vector", streamed=128)
+            yield ChainStep(
+                rows=1, chunk=chunk, warps=8 if widest > 32 else 4, arithmetic="vector", streamed=128
+            )
     if 4 < rows <= MOST_SHORT_ROWS and widest > 64:  # the warps share 16 rows, and each takes some columns
         for stages in (3, 2, 1):
             columns = 64 if problem.arithmetic == "native" else 32
-            yield ChainStep(rows=16, chunk=256, warps=8, arithmetic=problem.arithmetic, streamed=columns, stages=stages)
+            yield ChainStep(
+                rows=16, chunk=256, warps=8, arithmetic=problem.arithmetic, streamed=columns, stages=stages
+            )
     is_tiny = sum(each.inputs * each.outputs for each in products) <= MOST_SCALAR_WEIGHTS
     if is_tiny and rows >= FEWEST_SCALAR_ROWS and max(problem.widths) <= 32:
         yield ChainStep(rows=512, chunk=1, warps=4, arithmetic="scalar")

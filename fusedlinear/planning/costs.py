@@ -65,7 +65,9 @@ def _memory_clocks(problem: Problem, device: Device, values: Iterable[int] | Non
     for at in (*range(network.tensors), *network.outputs) if values is None else values:
         layout = problem.layouts[at] if at < network.tensors else problem.result_layout(at)
         rows = weights.get(at) or (problem.rows if layout.strides and layout.strides[0] else 1)
-        size += rows * (problem.groups if layout.group_stride else 1) * problem.widths[at] * BYTES[layout.dtype]
+        size += (
+            rows * (problem.groups if layout.group_stride else 1) * problem.widths[at] * BYTES[layout.dtype]
+        )
     return _clocks_to_move(size, device)
 
 
@@ -92,14 +94,18 @@ def _layer_clocks(problem: Problem, step: LayerStep, device: Device) -> float:
     layer, branches = problem.products[0], len(problem.products)
     steps = cdiv(cdiv(layer.inputs, step.k), step.splits)
     k, area = steps * step.k, step.m * step.n * branches
-    multiply = area * k / _multiply_rate(problem, step.arithmetic, device) / _share_of_peak(problem, step, device)
+    multiply = (
+        area * k / _multiply_rate(problem, step.arithmetic, device) / _share_of_peak(problem, step, device)
+    )
 
     prologue = problem.network.ancestors(layer.read)
     instructions = {value: stage.op.instructions for value, stage in problem.network.numbered()}
     before = sum(count + 2 for value, count in instructions.items() if value in prologue)
     after = sum(count for value, count in instructions.items() if value not in prologue)
     operands = [(each.weight, step.n) for each in problem.products]
-    operands += [(at, min(step.m, problem.rows)) for at in range(problem.network.inputs) if at in prologue][: 1 if step.staged else None]
+    operands += [(at, min(step.m, problem.rows)) for at in range(problem.network.inputs) if at in prologue][
+        : 1 if step.staged else None
+    ]
     load, pipelined = 0.0, step.stages > 1
     size = operand_bytes(step.arithmetic, problem.dtype) if step.staged else BYTES[problem.dtype]
     for at, lines in operands:
@@ -151,18 +157,26 @@ def _chain_clocks(problem: Problem, step: ChainStep, device: Device) -> float:
         looped = sum(cdiv(run.width, step.streamed) for run in layout.reads[each.value].loops)
         elements = (held_inputs(each, layout) + looped * step.streamed) * padded(each.outputs, step)
         wide = BYTES[problem.dtype] > 2 or loads_wide(problem.layouts[each.weight], each.inputs)
-        load += elements * ((BYTES[problem.dtype] / L2_BYTES if wide else 1 / UNALIGNED_ELEMENTS) + split / INSTRUCTIONS)
+        load += elements * (
+            (BYTES[problem.dtype] / L2_BYTES if wide else 1 / UNALIGNED_ELEMENTS) + split / INSTRUCTIONS
+        )
         weights, turns = weights + elements, turns + looped
     is_short = 1 < step.rows < WARPGROUP_ROWS
     multiply = step.rows * weights / _multiply_rate(problem, step.arithmetic, device)
     multiply /= SHORT_CHAIN_SHARE if is_short else CHAIN_SHARE
     # Narrow values share their tiles, so they count by their own width.
-    finish = sum(
-        padded(problem.widths[value], step) * (FINISH_INSTRUCTIONS + split * (step.warps if is_short else 1))
-        if isinstance(stage.op, Linear)
-        else stage.op.instructions * (padded(problem.widths[value], step) if layout.is_computed(value) else problem.widths[value])
-        for value, stage in problem.network.numbered()
-    ) * step.rows / INSTRUCTIONS
+    finish = (
+        sum(
+            padded(problem.widths[value], step)
+            * (FINISH_INSTRUCTIONS + split * (step.warps if is_short else 1))
+            if isinstance(stage.op, Linear)
+            else stage.op.instructions
+            * (padded(problem.widths[value], step) if layout.is_computed(value) else problem.widths[value])
+            for value, stage in problem.network.numbered()
+        )
+        * step.rows
+        / INSTRUCTIONS
+    )
     if step.arithmetic == "scalar":  # one unit does it all, and each warp loads each weight
         tile = multiply * CHAIN_SHARE + finish + weights * step.warps / 4
     else:
@@ -187,7 +201,12 @@ def torch_fuses(problem: Problem) -> bool:
     layer, activation = network.stages
     names = {2: ("relu", "gelu_tanh"), 4: ("relu",), 8: ()}[BYTES[problem.dtype]]
     is_named = isinstance(activation.op, Elementwise) and activation.op.name in names
-    return is_named and layer.op == Linear() and layer.reads + layer.params == (0, 1, 2) and activation.reads == (3,)
+    return (
+        is_named
+        and layer.op == Linear()
+        and layer.reads + layer.params == (0, 1, 2)
+        and activation.reads == (3,)
+    )
 
 
 def _torch_product_clocks(problem: Problem, layer: Product, device: Device) -> float:

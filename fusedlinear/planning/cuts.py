@@ -74,7 +74,11 @@ def section(network: Network, start: int, stop: int) -> Section:
     every = blocks(network)
     own = {value for block in every[start:stop] for value in block.values}
     placed = {value for block in every for value in block.values}
-    outputs = [value for value in sorted(own) if value in network.outputs or not own.issuperset(network.readers[value])]
+    outputs = [
+        value
+        for value in sorted(own)
+        if value in network.outputs or not own.issuperset(network.readers[value])
+    ]
     values, waiting = set(own), list(own)
     while waiting:
         for read in network.stages[waiting.pop() - network.tensors].reads:

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from fusedlinear.planning.costs import split_pays
 from fusedlinear.planning.plans import MOST_SCRATCH_BYTES, SMALLEST_K, LayerStep
-from fusedlinear.planning.resources import has_warpgroups, loads_wide, shared_bytes
 from fusedlinear.planning.problem import ALIGNMENT, BYTES, Device, Problem, cdiv, power_of_two
+from fusedlinear.planning.resources import has_warpgroups, loads_wide, shared_bytes
 
 FEW_ROWS = 32  # up to here a layer is bound by reading its weight
 VECTOR_ROWS = 4  # up to here float32 rows are cheaper one at a time than padded to a tensor-core tile
@@ -20,9 +20,13 @@ MOST_TMA_OUTPUTS = 3
 
 def _tma_fits(problem: Problem) -> bool:
     weights = [problem.layouts[each.weight] for each in problem.products]
-    return not problem.has_prologue and problem.layouts[problem.products[0].read].lines_aligned(1) and (
-        all(weight.lines_aligned(1) for weight in weights)
-        or all(weight.lines_aligned(0) and not weight.lines_aligned(1) for weight in weights)
+    return (
+        not problem.has_prologue
+        and problem.layouts[problem.products[0].read].lines_aligned(1)
+        and (
+            all(weight.lines_aligned(1) for weight in weights)
+            or all(weight.lines_aligned(0) and not weight.lines_aligned(1) for weight in weights)
+        )
     )
 
 
@@ -39,7 +43,11 @@ def _layer_shapes(problem: Problem, device: Device, thorough: bool) -> Iterator[
     if problem.dtype == "float64":
         # Elsewhere Triton's float64 product spills or does not compile.
         tiled = device.capability in (80, 90) and rows > VECTOR_ROWS
-        yield LayerStep(m=32, n=32, k=16, warps=4, stages=3) if tiled else LayerStep(m=1, n=8, k=128, warps=4, stages=1, arithmetic="vector")
+        yield (
+            LayerStep(m=32, n=32, k=16, warps=4, stages=3)
+            if tiled
+            else LayerStep(m=1, n=8, k=128, warps=4, stages=1, arithmetic="vector")
+        )
     elif problem.dtype == "float32":
         arithmetic = "tf32" if problem.tf32 else "split" if split_pays(device) else None
         if rows <= VECTOR_ROWS:
@@ -47,35 +55,69 @@ def _layer_shapes(problem: Problem, device: Device, thorough: bool) -> Iterator[
         elif rows <= FEW_ROWS or arithmetic:
             # Short tiles convert their operands as they go: they never use the instruction that old
             # Hopper assemblers get wrong when its left operand is in registers.
-            yield LayerStep(m=short, n=32, k=64 if arithmetic and short == 16 else 32, warps=4, stages=4, arithmetic=arithmetic or "native")
+            yield LayerStep(
+                m=short,
+                n=32,
+                k=64 if arithmetic and short == 16 else 32,
+                warps=4,
+                stages=4,
+                arithmetic=arithmetic or "native",
+            )
         if rows > FEW_ROWS:
             yield LayerStep(m=64, n=64, k=16, warps=4, stages=3)
             if arithmetic:
                 yield LayerStep(m=64, n=64, k=32, warps=4, stages=4, arithmetic=arithmetic, staged=True)
                 if has_warpgroups(device):  # one launch, with no pass over x before it
-                    yield LayerStep(m=128, n=128 if device.capability == 90 else 64, k=32, warps=8, stages=3, arithmetic=arithmetic)
+                    yield LayerStep(
+                        m=128,
+                        n=128 if device.capability == 90 else 64,
+                        k=32,
+                        warps=8,
+                        stages=3,
+                        arithmetic=arithmetic,
+                    )
                 large = tma and has_warpgroups(device)
                 # On B200 each of the six products takes tensor memory of its own.
                 width = 128 if large and device.capability == 90 else 64
-                yield LayerStep(m=128, n=width, k=32, warps=8, stages=4, arithmetic=arithmetic, tma=large, staged=True)
+                yield LayerStep(
+                    m=128, n=width, k=32, warps=8, stages=4, arithmetic=arithmetic, tma=large, staged=True
+                )
     else:
         before = problem.network.ancestors(layer.read)
-        operands = [*(at for at in range(problem.network.inputs) if at in before), *(each.weight for each in problem.products)]
+        operands = [
+            *(at for at in range(problem.network.inputs) if at in before),
+            *(each.weight for each in problem.products),
+        ]
         wide = all(loads_wide(problem.layouts[at], k) for at in operands)
         # Narrow tiles make enough programs for every multiprocessor, but cut a transposed weight too fine.
-        narrow = short == 16 and cdiv(n, 32) < device.multiprocessors and problem.layouts[layer.weight].strides[1] == 1
-        yield LayerStep(m=short, n=16 if narrow else 32, k=256 if wide else 64, warps=2 if narrow else 4, stages=4)
+        narrow = (
+            short == 16
+            and cdiv(n, 32) < device.multiprocessors
+            and problem.layouts[layer.weight].strides[1] == 1
+        )
+        yield LayerStep(
+            m=short, n=16 if narrow else 32, k=256 if wide else 64, warps=2 if narrow else 4, stages=4
+        )
         if rows > FEW_ROWS:
             # Without wide loads every element takes a register on its way to shared memory.
             yield LayerStep(m=64, n=64, k=64 if wide else 32, warps=4, stages=4)
             if tma and _tma_fits(problem):
-                yield LayerStep(m=128, n=128, k=64, warps=4 if has_warpgroups(device) else 8, stages=3, tma=True)
+                yield LayerStep(
+                    m=128, n=128, k=64, warps=4 if has_warpgroups(device) else 8, stages=3, tma=True
+                )
                 if has_warpgroups(device):
                     yield LayerStep(m=128, n=256, k=64, warps=8, stages=4, tma=True)
             else:
                 yield LayerStep(m=128, n=128, k=64 if wide else 32, warps=8, stages=3)
                 if tma and (thorough or problem.has_prologue):  # a launch before it aligns the operands
-                    yield LayerStep(m=128, n=256 if has_warpgroups(device) else 128, k=64, warps=8, stages=4, tma=True, staged=True
+                    yield LayerStep(
+                        m=128,
+                        n=256 if has_warpgroups(device) else 128,
+                        k=64,
+                        warps=8,
+                        stages=4,
+                        tma=True,
+                        staged=True,
                     )
 
 
@@ -92,7 +134,9 @@ def layer_steps(problem: Problem, device: Device, thorough: bool = False) -> lis
     steps = []
     for step in _layer_shapes(problem, device, thorough):
         least = 1 if step.arithmetic == "vector" else SMALLEST_K
-        width = step.n // 2 if len(problem.products) == 2 and step.n > 32 else step.n  # a gated layer holds two products
+        width = (
+            step.n // 2 if len(problem.products) == 2 and step.n > 32 else step.n
+        )  # a gated layer holds two products
         step = replace(
             step, n=min(width, max(least, power_of_two(n))), k=min(step.k, max(least, power_of_two(k)))
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from fusedlinear.network.graph import Part
-from fusedlinear.planning.problem import BYTES, Problem, cdiv, power_of_two
+from fusedlinear.planning.problem import BYTES, Problem, cdiv
 
 SMALLEST_K = 16  # of a tensor-core product
 SMALLEST_N = 8
@@ -136,7 +136,9 @@ class ChainStep:
     warps: int
     arithmetic: str = "native"
     resident: bool = False  # the weights stay on chip, and a program walks over many tiles
-    streamed: int = 0  # if not 0, wide values are never whole: a loop makes and uses so many columns at a time
+    streamed: int = (
+        0  # if not 0, wide values are never whole: a loop makes and uses so many columns at a time
+    )
     stages: int = 1  # of that loop's pipeline
 
     def __str__(self) -> str:

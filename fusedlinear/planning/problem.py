@@ -30,7 +30,6 @@ class Device(NamedTuple):
     shared_bytes: int  # the most that one program may use
 
 
-
 H100 = Device("H100", 90, 132, 232448)
 
 

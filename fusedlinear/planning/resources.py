@@ -61,10 +61,17 @@ def _layer_bytes(problem: Problem, step: LayerStep, device: Device) -> int:
 def _chain_bytes(problem: Problem, step: ChainStep, device: Device) -> int:
     layout, operand = tiling(problem, step), operand_bytes(step.arithmetic, problem.dtype)
     products, tensors = problem.products, problem.network.tensors
-    output = step.rows * max(min(step.chunk, padded(problem.widths[at], step)) * BYTES[problem.dtypes[at]] for at in problem.network.outputs)
+    output = step.rows * max(
+        min(step.chunk, padded(problem.widths[at], step)) * BYTES[problem.dtypes[at]]
+        for at in problem.network.outputs
+    )
     loaded = sum(step.rows * held_inputs(each, layout) * operand for each in products if each.read < tensors)
     if step.resident:
-        return sum(held_inputs(each, layout) * padded(each.outputs, step) for each in products) * operand + loaded + output
+        return (
+            sum(held_inputs(each, layout) * padded(each.outputs, step) for each in products) * operand
+            + loaded
+            + output
+        )
 
     most = loaded + output
     by_value = {each.value: each for each in products}
@@ -77,7 +84,9 @@ def _chain_bytes(problem: Problem, step: ChainStep, device: Device) -> int:
             elements = step.streamed * ((inner or step.rows) + padded(product.outputs, step))
             size = BYTES[problem.layouts[product.weight].dtype]
             is_converted = step.arithmetic != "native" or size != BYTES[problem.dtype]
-            turn = elements * (_buffers(step.stages, step.rows, device) * size + (operand if is_converted else 0))
+            turn = elements * (
+                _buffers(step.stages, step.rows, device) * size + (operand if is_converted else 0)
+            )
             most = max(most, turn + (step.rows * inner * operand if has_warpgroups(device) else 0))
     return most
 
@@ -120,7 +129,9 @@ def registers(problem: Problem, step: ChainStep, device: Device) -> int:
             continue
         inputs, outputs = held_inputs(product, layout), padded(product.outputs, step)
         tile = min(outputs, step.chunk)
-        needed = _waiting_bytes(problem, step, product) / 4 * share + (tile * share if step.arithmetic == "split" else 0)
+        needed = _waiting_bytes(problem, step, product) / 4 * share + (
+            tile * share if step.arithmetic == "split" else 0
+        )
         if loops := layout.reads[product.value].loops:
             inner = max(sum(held_inputs(by_value[origin], layout) for origin in run.origins) for run in loops)
             needed += outputs * share + (step.streamed * (share + operand) if inner else 0)
@@ -128,7 +139,9 @@ def registers(problem: Problem, step: ChainStep, device: Device) -> int:
             weights = step.streamed * outputs
         else:
             needed += tile * share + (outputs - tile) * state
-            needed += inputs * operand if outputs > tile else inputs * state + min(inputs, step.chunk) * operand / 2
+            needed += (
+                inputs * operand if outputs > tile else inputs * state + min(inputs, step.chunk) * operand / 2
+            )
             weights = 0 if step.resident else min(inputs, step.chunk) * tile
         if step.arithmetic != "native" or not from_shared:  # the weights pass through registers
             needed += weights * BYTES[problem.dtype] / 4 / threads
@@ -136,5 +149,9 @@ def registers(problem: Problem, step: ChainStep, device: Device) -> int:
     if step.resident:  # the next tile of each input
         most += sum(padded(problem.widths[at], step) for at in range(problem.network.inputs)) * state
         if not from_shared:
-            most += sum(held_inputs(each, layout) * padded(each.outputs, step) for each in problem.products) * operand / 256
+            most += (
+                sum(held_inputs(each, layout) * padded(each.outputs, step) for each in problem.products)
+                * operand
+                / 256
+            )
     return int(most) + ADDRESS_REGISTERS

@@ -62,7 +62,9 @@ def _choose_chain(
         if (plan := backward_plan(widths, grad.dtype, facts)) is not None:
             from fusedlinear.runtime.triton.steps import chain_backward_route
 
-            return chain_backward_route(chain, problem, plan, grad, wanted, facts, device, backend == "triton")
+            return chain_backward_route(
+                chain, problem, plan, grad, wanted, facts, device, backend == "triton"
+            )
     return torch_route(partial(torch_ops.chain_gradients, chain, wanted), "recomputed by torch ops")
 
 

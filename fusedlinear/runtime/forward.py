@@ -37,7 +37,12 @@ def _by_torch(network: Network) -> Callable[[Sequence[Tensor]], Sequence[Tensor]
 
 def _torch_step(problem: Problem, device: torch.device) -> Route:
     text, activation = describe_step(problem, TorchStep()), problem.network.stages[-1].op
-    if device.type == "cuda" and torch_fuses(problem) and isinstance(activation, Elementwise) and len(set(problem.dtypes)) == 1:
+    if (
+        device.type == "cuda"
+        and torch_fuses(problem)
+        and isinstance(activation, Elementwise)
+        and len(set(problem.dtypes)) == 1
+    ):
         return torch_route(partial(torch_ops.infer_in_gemm, activation.name == "gelu_tanh"), text)
     return torch_route(_by_torch(problem.network), text)
 
@@ -82,24 +87,35 @@ class Builder:
                 lower = Builder(self._facts, self._limits._replace(registers=fewer), self._steps_down - 1)
                 return lower.route(problem, planner.plan(problem, self._facts, lower._limits), tensors)
         strict = self._limits.kernels_only
-        return steps.forward_route(runner, problem, step, self._facts, device, None if strict else fallback.run)
+        return steps.forward_route(
+            runner, problem, step, self._facts, device, None if strict else fallback.run
+        )
 
 
 def _as_planned(tensor: Tensor) -> Tensor:
     """The next kernel is compiled for a dense and aligned result, which torch ops do not promise."""
-    return tensor if tensor.is_contiguous() and is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+    return (
+        tensor
+        if tensor.is_contiguous() and is_aligned(tensor)
+        else tensor.clone(memory_format=torch.contiguous_format)
+    )
 
 
 class _Series:
     """Launches one after another. Each one's route is made when its tensors first exist."""
 
-    def __init__(self, problem: Problem, plan: Plan, build: Callable[[Problem, Step, Sequence[Tensor]], Route]) -> None:
+    def __init__(
+        self, problem: Problem, plan: Plan, build: Callable[[Problem, Step, Sequence[Tensor]], Route]
+    ) -> None:
         self._problem, self._plan, self._build = problem, plan, build
         self._parts = [launch.part(problem) for launch in plan]
         self._routes: list[Route | None] = [None] * len(plan)
         last_use = {value: at for at, part in enumerate(self._parts) for value in part.tensors}
         kept = problem.network.outputs
-        self._freed = [[v for v in part.tensors if last_use[v] == at and v not in kept] for at, part in enumerate(self._parts)]
+        self._freed = [
+            [v for v in part.tensors if last_use[v] == at and v not in kept]
+            for at, part in enumerate(self._parts)
+        ]
         self._passed_on = [[value in last_use for value in part.outputs] for part in self._parts]
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -111,7 +127,9 @@ class _Series:
             if (route := self._routes[at]) is None:
                 launch = self._plan[at]
                 route = self._routes[at] = self._build(launch.section(self._problem), launch.step, operands)
-            for value, result, is_passed_on in zip(part.outputs, route.run(operands), self._passed_on[at], strict=True):
+            for value, result, is_passed_on in zip(
+                part.outputs, route.run(operands), self._passed_on[at], strict=True
+            ):
                 values[value] = _as_planned(result) if is_passed_on else result
         return [values[each] for each in self._problem.network.outputs]
 
@@ -149,7 +167,9 @@ def choose_forward(backend: str, network: Network, tensors: Sequence[Tensor]) ->
     facts = kernel_device(backend, tensors)
     if isinstance(facts, Device):
         choose = partial(_choose_for_shapes, backend, network, facts)
-        return choose(tensors) if has_plain_rows(network, tensors) else by_exact_shapes(choose, network.inputs)
+        return (
+            choose(tensors) if has_plain_rows(network, tensors) else by_exact_shapes(choose, network.inputs)
+        )
     if tensors[0].is_cpu and not any_autocast():
         return cpu.route(network, tensors, facts)
     return torch_route(_by_torch(network), facts)

@@ -34,7 +34,7 @@ def _is_traced() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether Dynamo is tracing the caller: for torch.compile, or for `fuse`, whose `is_compiling` is False."""
+    """Whether Dynamo is tracing the caller: for torch.compile, or for `fuse`, unlike `is_compiling`."""
     return False
 
 
@@ -57,7 +57,7 @@ def show_flop_counters(operator: str, plain: Callable[..., object]) -> None:
             return plain(*args, **kwargs)
 
     class Rules(dict[type, Any]):
-        def get(self, mode: type, default: Any = None) -> Any:  # type: ignore[override]
+        def get(self, mode: type, default: Any = None) -> Any:
             return rule if mode.__module__ == "torch.utils.flop_counter" else super().get(mode, default)
 
     torch._library.simple_registry.singleton.find(operator).torch_dispatch_rules._data = Rules()
@@ -72,11 +72,14 @@ def only_vmap() -> bool:
     """Whether one `vmap`, and no other transform, mode or tracer, is active."""
     levels = torch._C._functorch.get_interpreter_stack() or ()
     is_vmap = len(levels) == 1 and levels[0].key() == torch._C._functorch.TransformType.Vmap
-    return is_vmap and not (forward_ad._current_level >= 0 or _dispatch_modes() or _jit_tracing() or function_modes_on())
+    return is_vmap and not (
+        forward_ad._current_level >= 0 or _dispatch_modes() or _jit_tracing() or function_modes_on()
+    )
 
 
 def below_vmap(
-    function: Callable[[list[Tensor], list[bool]], Sequence[tuple[Tensor, bool]] | None], tensors: Sequence[Tensor]
+    function: Callable[[list[Tensor], list[bool]], Sequence[tuple[Tensor, bool]] | None],
+    tensors: Sequence[Tensor],
 ) -> list[Tensor] | None:
     """Call `function` outside the innermost `vmap`, on plain tensors and whether each has a first, mapped axis.
 

@@ -49,7 +49,9 @@ def rows_layout(tensor: Tensor) -> Layout | None:
         matrix = tensor.view(-1, tensor.shape[-1])
     except RuntimeError:
         return None
-    strides = (matrix.shape[1], 1) if matrix.is_contiguous() else matrix.stride()  # a size of 1 has any stride
+    strides = (
+        (matrix.shape[1], 1) if matrix.is_contiguous() else matrix.stride()
+    )  # a size of 1 has any stride
     return Layout(dtype_name(tensor.dtype), strides, is_aligned(tensor))
 
 
@@ -74,13 +76,17 @@ def has_plain_rows(network: Network, tensors: Sequence[Tensor]) -> bool:
     )
 
 
-def _check_stage(stage: Stage, widths: Sequence[int], tensors: Sequence[Tensor], rank: int, axis: int) -> None:
+def _check_stage(
+    stage: Stage, widths: Sequence[int], tensors: Sequence[Tensor], rank: int, axis: int
+) -> None:
     """Raises unless the stage means what the kernels take it to mean."""
     op, reads = stage.op, [widths[at] for at in stage.reads]
     shapes = [tuple(tensors[at].shape) for at in stage.params]
     if isinstance(op, Linear):
         (weight, *bias), outputs = shapes, op.width(reads, shapes)
-        expected = (*weight[:-2], outputs, reads[0]) if op.stacked else (outputs, reads[0], *[1] * (-axis - 1))
+        expected = (
+            (*weight[:-2], outputs, reads[0]) if op.stacked else (outputs, reads[0], *[1] * (-axis - 1))
+        )
         fits = weight == expected and bias in ([], [(outputs,)]) and (axis == -1 or rank in (-axis, 1 - axis))
     elif isinstance(op, Slice):
         fits = 0 <= max(range(op.start, op.stop, op.step), default=-1) < reads[0]
@@ -91,22 +97,31 @@ def _check_stage(stage: Stage, widths: Sequence[int], tensors: Sequence[Tensor],
         shared = isinstance(op, Elementwise) and op.name == "prelu" and shapes in ([(1,)], [()])
         # torch's modules apply a vector of an elementwise function along axis 1, and of a reduction along the last.
         along_features = axis == -1 if isinstance(op, Reduce) else rank + axis == 1
-        fits = set(reads) <= {1, width} and (not shapes or shared or (set(shapes) == {(width,)} and along_features))
+        fits = set(reads) <= {1, width} and (
+            not shapes or shared or (set(shapes) == {(width,)} and along_features)
+        )
     if not fits:
         raise Unfit(f"the shapes do not fit its {op} stage")
 
 
 @functools.lru_cache(maxsize=4096)
-def _result_dtype(op: Op, reads: int, operands: tuple[tuple[torch.dtype, bool], ...], device: torch.device, _: object) -> torch.dtype:
+def _result_dtype(
+    op: Op, reads: int, operands: tuple[tuple[torch.dtype, bool], ...], device: torch.device, _: object
+) -> torch.dtype:
     """By trying torch's own operation on one element, so that promotion and autocast are torch's.
 
     Each operand is a dtype, and whether the tensor has axes. The last argument is the state of autocast.
     """
     if isinstance(op, Slice):
         return operands[0][0]
-    tensors = [torch.ones((2, 1) if has_axes else (), dtype=dtype, device=device) for dtype, has_axes in operands[:reads]]
+    tensors = [
+        torch.ones((2, 1) if has_axes else (), dtype=dtype, device=device)
+        for dtype, has_axes in operands[:reads]
+    ]
     for at, (dtype, _) in enumerate(operands[reads:]):
-        tensors.append(torch.ones((1, 1) if isinstance(op, Linear) and at == 0 else (1,), dtype=dtype, device=device))
+        tensors.append(
+            torch.ones((1, 1) if isinstance(op, Linear) and at == 0 else (1,), dtype=dtype, device=device)
+        )
     if isinstance(op, Reduce) and not operands[reads:]:
         tensors[0] = tensors[0].expand(2, 2)  # a variance of one element would warn
     with torch.no_grad():
@@ -158,7 +173,9 @@ class _Geometry:
     def __init__(self, network: Network, tensors: Sequence[Tensor]) -> None:
         axis = network.axis
         read = {at for stage in network.stages for at in stage.reads if at < network.tensors}
-        self._weights = {stage.params[0]: stage.op for stage in network.stages if isinstance(stage.op, Linear)}
+        self._weights = {
+            stage.params[0]: stage.op for stage in network.stages if isinstance(stage.op, Linear)
+        }
         stacked = [at for at, op in self._weights.items() if op.stacked]
         self.rank = max(-axis, *(tensors[at].dim() for at in (*read, *stacked)))
         params = {at for stage in network.stages for at in stage.params}
@@ -169,14 +186,23 @@ class _Geometry:
         self._rows = [self._rows_of(at) for at in range(network.tensors)]
         columns = zip(*(each.sizes for each in self._rows), strict=True)
         self.sizes = [max(column) for column in columns]
-        if any(own not in (1, size) for each in self._rows for own, size in zip(each.sizes, self.sizes, strict=True)):
+        if any(
+            own not in (1, size)
+            for each in self._rows
+            for own, size in zip(each.sizes, self.sizes, strict=True)
+        ):
             raise Unfit("the rows of its tensors do not broadcast")
 
         # An output is contiguous, or channels-last after such an input. Then its features come last in memory.
         first = tensors[0]
-        is_channels_last = axis == -3 and first.dim() == 4 and first.stride(1) == 1 and not first.is_contiguous()
+        is_channels_last = (
+            axis == -3 and first.dim() == 4 and first.stride(1) == 1 and not first.is_contiguous()
+        )
         self._features_at = len(self.sizes) if is_channels_last else self.rank + axis
-        output = [math.prod(self.sizes[at + 1 :]) * (2 if at < self._features_at else 1) for at in range(len(self.sizes))]
+        output = [
+            math.prod(self.sizes[at + 1 :]) * (2 if at < self._features_at else 1)
+            for at in range(len(self.sizes))
+        ]
         merged = _merged_axes(self.sizes, [*self._rows, Rows(tuple(self.sizes), tuple(output))])
         # A tile's rows share their weights. Of the axes that allow that, the longest makes the fullest tiles.
         shared = [axes for axes in merged if not any(self._rows[at].strides[axes[-1]] for at in stacked)]
@@ -192,7 +218,9 @@ class _Geometry:
     @property
     def order(self) -> tuple[str, ...]:
         places = {"groups": min(self.group_axes, default=-2), "rows": min(self.row_axes, default=-1)}
-        return tuple(sorted([*places, "features"], key=lambda name: places.get(name, self._features_at - 0.5)))
+        return tuple(
+            sorted([*places, "features"], key=lambda name: places.get(name, self._features_at - 0.5))
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -221,7 +249,9 @@ class _Geometry:
             down = own[self.row_axes[-1]] if self.row_axes else width if is_input else 0
             across = tensor.stride(self._axis if at in self._read else 0) if width > 1 else 1
         group_stride = own[self.group_axes[-1]] if self.group_axes else 0
-        return Layout(dtype_name(tensor.dtype), (down, across if width > 1 else 1), is_aligned(tensor), group_stride)
+        return Layout(
+            dtype_name(tensor.dtype), (down, across if width > 1 else 1), is_aligned(tensor), group_stride
+        )
 
 
 def problem_of(network: Network, tensors: Sequence[Tensor], dtype: str | None = None) -> Problem:
@@ -250,9 +280,15 @@ def problem_of(network: Network, tensors: Sequence[Tensor], dtype: str | None = 
         raise ScatteredRows("no one stride steps through its rows")
     layouts = tuple(geometry.layout(at, widths[at], at < network.inputs) for at in range(network.tensors))
     rows = geometry.size(geometry.row_axes)
-    dtypes = (*(each.dtype for each in layouts), *[dtype] * len(network.stages)) if dtype else _dtypes(network, tensors)
+    dtypes = (
+        (*(each.dtype for each in layouts), *[dtype] * len(network.stages))
+        if dtype
+        else _dtypes(network, tensors)
+    )
     tf32 = "float32" in dtypes[network.tensors :] and torch.backends.cuda.matmul.fp32_precision == "tf32"
     if is_plain:
         return Problem(network, power_of_two(rows), layouts, tuple(widths), dtypes, tf32)
     groups = geometry.size(geometry.group_axes)
-    return Problem(network, rows, layouts, tuple(widths), dtypes, tf32, groups, geometry.order, geometry.shape)
+    return Problem(
+        network, rows, layouts, tuple(widths), dtypes, tf32, groups, geometry.order, geometry.shape
+    )

@@ -61,10 +61,20 @@ def by_exact_shapes(choose: Callable[[Sequence[Tensor]], Route], inputs: int) ->
 def _kind_of_input(tensor: Tensor, leading: torch.Size) -> Hashable:
     shape = tensor.shape
     layout = tensor.is_contiguous() or (tensor.stride(), len(shape) == 2 or shape)
-    return tensor.dtype, tensor.device, shape[-1:], shape[:-1] == leading, layout, tensor.data_ptr() & 15, tensor.is_neg()
+    return (
+        tensor.dtype,
+        tensor.device,
+        shape[-1:],
+        shape[:-1] == leading,
+        layout,
+        tensor.data_ptr() & 15,
+        tensor.is_neg(),
+    )
 
 
-def lookup(choose: Callable[..., Route], context: tuple[Any, ...], tensors: Sequence[Tensor], inputs: int = 1) -> Route:
+def lookup(
+    choose: Callable[..., Route], context: tuple[Any, ...], tensors: Sequence[Tensor], inputs: int = 1
+) -> Route:
     """`choose(*context, tensors)`, made once for all calls that it would answer alike.
 
     The key holds whatever an argument check, the planner or a compiled kernel may rest on. It leaves out the

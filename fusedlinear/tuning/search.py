@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,13 +16,16 @@ from fusedlinear.integration import dispatch
 from fusedlinear.integration.owner import module_of
 from fusedlinear.integration.preserve import preserved
 from fusedlinear.network import accuracy
+from fusedlinear.network.twin import twin, twin_in
 from fusedlinear.planning import planner
+from fusedlinear.planning.planner import Limits
 from fusedlinear.planning.plans import Plan, describe
 from fusedlinear.planning.problem import Device, Problem
-from fusedlinear.runtime import routes, torch_ops
-from fusedlinear.runtime.checks import compute_dtype
-from fusedlinear.runtime.forward import plan_route, taking_any_rows
-from fusedlinear.runtime.problems import problem_of
+from fusedlinear.runtime import routes
+from fusedlinear.runtime.checks import autocast_dtype
+from fusedlinear.runtime.forward import Builder, with_dense_inputs
+from fusedlinear.runtime.private import transformed
+from fusedlinear.runtime.problems import ScatteredRows, Unfit, problem_of
 from fusedlinear.runtime.settings import state, warn_once
 from fusedlinear.runtime.support import kernel_device
 from fusedlinear.tuning import winners
@@ -42,24 +45,29 @@ class Winner(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A problem that a model met, with parameters that it met it with."""
+    """A problem that a model met, with the tensors and the autocast that it met it with."""
 
     problem: Problem
     facts: Device
-    x: Tensor
-    params: list[Tensor]
+    tensors: list[Tensor]
+    autocast: torch.dtype | None
 
     def __str__(self) -> str:
-        layers = self.problem.layers[: self.problem.depth]
-        widths = "-".join(map(str, [layers[0].inputs, *(layer.outputs for layer in layers)]))
-        rows = self.x.numel() // layers[0].inputs
-        return f"{widths}{' gated' * self.problem.gated} {self.problem.dtype}, {rows} row{'s' * (rows > 1)}"
+        problem, x = self.problem, self.tensors[0]
+        products = problem.products[:1] if problem.is_one_layer else problem.products
+        widths = "-".join(map(str, [products[0].inputs, *(each.outputs for each in products)]))
+        gated = " gated" if len(products) < len(problem.products) else ""
+        rows = x.numel() // problem.widths[0] if problem.shape is None else problem.groups * problem.rows
+        return f"{widths}{gated} {problem.dtype}, {rows} row{'s' * (rows > 1)}"
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device
 
     @contextmanager
     def conditions(self) -> Iterator[None]:
         """No gradients, and autocast as it was when the model made the call."""
-        dtype, cast = getattr(torch, self.problem.dtype), self.problem.needs_cast
-        with torch.no_grad(), torch.autocast(self.x.device.type, dtype if cast else None, cast):
+        with torch.no_grad(), torch.autocast(self.device.type, self.autocast, self.autocast is not None):
             yield
 
 
@@ -70,12 +78,19 @@ class _Collector(list[Any]):
         self.tasks: dict[Problem, Task] = {}
 
     def append(self, call: dispatch.Call) -> None:
-        x, params = call.x, call.params
-        if all(type(tensor) in dispatch.PLAIN and tensor.layout == torch.strided for tensor in (x, *params)):
-            facts = kernel_device(state.backend, x, params)
-            if isinstance(facts, Device):
-                problem = problem_of(dispatch.peel(call.spec, x, False)[0], x, params)
-                self.tasks.setdefault(problem, Task(problem, facts, x.detach(), [p.detach() for p in params]))
+        if transformed() or not all(
+            type(each) in dispatch.PLAIN and each.layout == torch.strided for each in call.tensors
+        ):
+            return
+        tensors = [each.detach() for each in call.tensors]
+        if not isinstance(facts := kernel_device(state.backend, tensors), Device):
+            return
+        with suppress(Unfit):
+            try:
+                problem = problem_of(call.network, tensors)
+            except ScatteredRows:
+                problem = problem_of(call.network, tensors := with_dense_inputs(call.network, tensors))
+            self.tasks.setdefault(problem, Task(problem, facts, tensors, autocast_dtype(tensors[0].device)))
 
 
 def tasks(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> list[Task]:
@@ -100,8 +115,22 @@ def _random_like(tensor: Tensor, scale: float, generator: torch.Generator) -> Te
     return values.mul_(scale).as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def _ends(tensor: Tensor) -> Tensor:
-    rows = torch_ops.matrix(tensor)
+def _random_tensors(task: Task) -> list[Tensor]:
+    """Random inputs, weights and biases. Other tensors, such as a variance, keep the model's own values."""
+    generator, tensors = torch.Generator(task.device).manual_seed(0), list(task.tensors)
+    scales = dict.fromkeys(range(task.problem.network.inputs), 1.0)
+    for each in task.problem.products:
+        scales |= {at: each.inputs**-0.5 for at in (each.weight, each.bias) if at is not None}
+    for at, scale in scales.items():
+        tensors[at] = _random_like(tensors[at], scale, generator)
+    return tensors
+
+
+def _ends(task: Task, tensor: Tensor) -> Tensor:
+    """The first and the last rows, where those are plain."""
+    if task.problem.shape is not None:
+        return tensor
+    rows = tensor.reshape(-1, tensor.shape[-1])
     return rows if len(rows) <= 2 * CHECKED_ROWS else torch.cat((rows[:CHECKED_ROWS], rows[-CHECKED_ROWS:]))
 
 
@@ -109,22 +138,27 @@ def right_plans(task: Task) -> Iterator[tuple[Plan, routes.Route]]:
     """The short list, less the plans that do not compile or that break the accuracy promise."""
     from fusedlinear.runtime.triton.driver import KernelError
 
-    problem, spec, generator = task.problem, task.problem.spec, torch.Generator(task.x.device).manual_seed(0)
-    x = _random_like(task.x, 1.0, generator)
-    params = [_random_like(param, param.shape[-1] ** -0.5, generator) for param in task.params]
+    problem, network, tensors = task.problem, task.problem.network, _random_tensors(task)
+    sample = [_ends(task, each) if at < network.inputs else each for at, each in enumerate(tensors)]
+    if problem.shape is None:  # a per-feature operand would give the sampled rows their other axes back
+        weights = {each.weight for each in problem.products}
+        sample[network.inputs :] = [
+            each if at in weights or each.dim() < 2 else each.flatten()
+            for at, each in enumerate(sample)
+            if at >= network.inputs
+        ]
     with task.conditions():
-        sample, *rounded = [tensor.to(compute_dtype(x)) for tensor in (_ends(x), *params)]
-        peer = _ends(torch_ops.forward(spec, x, params))
-    exact = torch_ops.forward(spec, sample.double(), [param.double() for param in rounded])
-    magnitude = accuracy.magnitude(spec, sample, rounded)
+        peers = [_ends(task, y) for y in twin(network)(tensors)]
+    exact, magnitudes = twin_in(network, torch.float64)(sample), accuracy.magnitudes(network, sample)
     for plan in planner.short_list(problem, task.facts):
-        route = taking_any_rows(plan_route(problem, plan, task.facts, x.device, strict=True), x)
         try:
             with task.conditions():
-                fault = accuracy.violation(_ends(route.run(x, params)[0]), peer, exact, magnitude)
+                route = Builder(task.facts, Limits(kernels_only=True)).route(problem, plan, tensors)
+                ours = [_ends(task, y) for y in route.run(tensors)]
+            fault = next(filter(None, map(accuracy.violation, ours, peers, exact, magnitudes)), None)
         except KernelError as error:
             fault = str(error)
-        if fault is None or plan == planner.torch_plan(problem):
+        if fault is None or planner.is_all_torch(plan):
             yield plan, route
         else:
             warn_once(f"tune leaves out {describe(problem, plan)} for {task}: {fault}")
@@ -143,14 +177,14 @@ def wall_seconds(
 
 
 def _search(task: Task, clock: Callable[[], float]) -> Winner:
-    calls = {plan: partial(route.run, task.x, task.params) for plan, route in right_plans(task)}
+    calls = {plan: partial(route.run, task.tensors) for plan, route in right_plans(task)}
     samples: dict[Plan, list[float]] = {plan: [] for plan in calls}
     with task.conditions():
-        first = {plan: wall_seconds(call, 1, task.x.device, clock) for plan, call in calls.items()}
+        first = {plan: wall_seconds(call, 1, task.device, clock) for plan, call in calls.items()}
         count = max(1, int(SAMPLE_SECONDS / max(min(first.values()), SAMPLE_SECONDS / MOST_CALLS)))
         for _ in range(ROUNDS):  # in turn, so that drift falls on all alike
             for plan, call in calls.items():
-                samples[plan].append(wall_seconds(call, count, task.x.device, clock))
+                samples[plan].append(wall_seconds(call, count, task.device, clock))
     seconds = {plan: statistics.median(values) for plan, values in samples.items()}
 
     default, on_torch = planner.plan(task.problem, task.facts), planner.torch_plan(task.problem)

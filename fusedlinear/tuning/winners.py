@@ -14,9 +14,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from fusedlinear.planning import planner
-from fusedlinear.planning.resources import loads_wide
 from fusedlinear.planning.plans import Plan
 from fusedlinear.planning.problem import Device, Problem, power_of_two
+from fusedlinear.planning.resources import loads_wide
+from fusedlinear.runtime import forward
 from fusedlinear.runtime.settings import warn_once
 
 FORMAT = 1
@@ -47,7 +48,10 @@ def _key(problem: Problem, device: Device) -> tuple[str, str, str]:
 
 
 def _text(plan: Plan) -> str:
-    return json.dumps([[each.values, type(each.step).__name__, dataclasses.asdict(each.step)] for each in plan], sort_keys=True)
+    return json.dumps(
+        [[each.values, type(each.step).__name__, dataclasses.asdict(each.step)] for each in plan],
+        sort_keys=True,
+    )
 
 
 def _open(file: Path) -> closing[sqlite3.Connection]:
@@ -115,3 +119,6 @@ def keep(problem: Problem, device: Device, plan: Plan) -> None:
                 database.execute(f"PRAGMA user_version = {FORMAT}")
             database.execute("INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?)", (*key, _text(plan)))
             database.execute("COMMIT")
+
+
+forward.tuned_plan = find

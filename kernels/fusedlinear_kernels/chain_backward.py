@@ -66,7 +66,9 @@ def _activate(sums, scalars, LAYER: tl.constexpr, CHAIN: tl.constexpr, HIDDEN: t
     if CHAIN.dtype.primitive_bitwidth > 16:
         y = LAYER.activation.forward(sums, scalars, FULL)
     else:
-        y = LAYER.activation.forward(sums, scalars, HIDDEN_BFLOAT16 if HIDDEN and tl.bfloat16 == CHAIN.dtype else HALF)
+        y = LAYER.activation.forward(
+            sums, scalars, HIDDEN_BFLOAT16 if HIDDEN and tl.bfloat16 == CHAIN.dtype else HALF
+        )
     if HIDDEN:  # an infinite input times a padded zero is NaN, and the next layer would spread it
         y = cast(tl.where(_span(LAYER.outputs)[2][None, :], y, 0.0), CHAIN.dtype)
     return y
@@ -178,7 +180,19 @@ def chain_backward(
     for tile in range(tl.program_id(0), tl.cdiv(rows, CHAIN.rows).to(tl.int32), tl.num_programs(0)):
         down = span(tile, CHAIN.rows, rows, False)
         totals = _run_tile(
-            totals, grad, x, grad_x, held, biases, scalars, down, grad_strides, x_strides, LAYERS, CHAIN, LOWEST
+            totals,
+            grad,
+            x,
+            grad_x,
+            held,
+            biases,
+            scalars,
+            down,
+            grad_strides,
+            x_strides,
+            LAYERS,
+            CHAIN,
+            LOWEST,
         )
 
     for at in tl.static_range(DEPTH):

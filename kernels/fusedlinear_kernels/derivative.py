@@ -37,9 +37,7 @@ def sum_gradients(
         if len(saved) == 2:
             gate = ACTIVATION.forward(z, scalars, FULL if DTYPE.primitive_bitwidth > 16 else HALF)
             up = widen(load(saved[1], down, across, n, 1))
-            gradients = (
-                ACTIVATION.backward(g * up, gate if ACTIVATION.saves == "output" else z, scalars),
-            )
+            gradients = (ACTIVATION.backward(g * up, gate if ACTIVATION.saves == "output" else z, scalars),)
             gradients += (g * gate,)
         else:
             gradients = (ACTIVATION.backward(g, z, scalars),)

@@ -58,7 +58,9 @@ def _accumulators(COUNT: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _load_operand(matrix, strides, group, outer, inner, K: tl.constexpr, TILE: tl.constexpr, STAGED: tl.constexpr):
+def _load_operand(
+    matrix, strides, group, outer, inner, K: tl.constexpr, TILE: tl.constexpr, STAGED: tl.constexpr
+):
     if STAGED:
         parts = ()
         for piece in tl.static_range(3 if TILE.arithmetic == "split" else 1):
@@ -125,7 +127,15 @@ def tiled_layer(
 
 @triton.jit(do_not_specialize=["rows", "splits"])
 def finish_partials(
-    call, partials, outputs, rows: tl.int64, splits, n, output_strides, BLOCK: tl.constexpr, EPILOGUE: tl.constexpr
+    call,
+    partials,
+    outputs,
+    rows: tl.int64,
+    splits,
+    n,
+    output_strides,
+    BLOCK: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ):
     """Add the partial products in a fixed order, so that every run gives the same bits."""
     down, across = span(tl.program_id(0), 1, rows, True), span(tl.program_id(1), BLOCK, n, False)
@@ -168,9 +178,7 @@ def persistent_layer(
     IN_BY_OUT says that the weights are stored transposed.
     """
     weights = (weight,) if up_weight is None else (weight, up_weight)
-    outputs = (
-        (y,) if second_y is None else (y, second_y) if third_y is None else (y, second_y, third_y)
-    )
+    outputs = (y,) if second_y is None else (y, second_y) if third_y is None else (y, second_y, third_y)
     RUN: tl.constexpr = TILE.run
     tiles = tl.cdiv(rows, TILE.m) * tl.cdiv(n, TILE.n)
     # The epilogue counts tiles by itself: a value shared with the loads would stall their pipeline.
@@ -204,4 +212,6 @@ def persistent_layer(
             across = span(2 * column_tile + half, TILE.n // 2, n, TILE.whole_n)
             results = EPILOGUE(halves[half], call, 0, down, across)
             for at in tl.static_range(len(outputs)):
-                outputs[at].store([row_tile * TILE.m, across[0].to(tl.int32)], cast(results[at], outputs[at].dtype))
+                outputs[at].store(
+                    [row_tile * TILE.m, across[0].to(tl.int32)], cast(results[at], outputs[at].dtype)
+                )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fusedlinear_kernels.activations import exp_minus_one
-from fusedlinear_kernels.portable import exp, log1p, tile_power, tile_atan2
+from fusedlinear_kernels.portable import exp, log1p, tile_atan2, tile_power
 
 
 @triton.jit
@@ -39,7 +39,9 @@ def atan2(y, x):
 @triton.jit
 def lerp(start, end, weight):
     """From the nearer end, so that a weight of 0 or 1 is exact."""
-    return tl.where(weight * weight < 0.25, start + weight * (end - start), end - (end - start) * (1 - weight))
+    return tl.where(
+        weight * weight < 0.25, start + weight * (end - start), end - (end - start) * (1 - weight)
+    )
 
 
 @triton.jit

@@ -7,7 +7,9 @@ from fusedlinear_kernels.tiles import load, pieces, span, store
 
 
 @triton.jit
-def _spans(block, rows, K: tl.constexpr, PADDED_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr):
+def _spans(
+    block, rows, K: tl.constexpr, PADDED_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr
+):
     """A block's rows, its columns in the source, and its columns in the target."""
     steps = (PADDED_K + BLOCK_K - 1) // BLOCK_K
     inner = span(block % steps, BLOCK_K, K, K % BLOCK_K == 0)
@@ -32,7 +34,9 @@ def stage(
     block = tl.program_id(0)
     weight_blocks = tl.cdiv(n, BLOCK_M) * ((PADDED_K + BLOCK_K - 1) // BLOCK_K)
     if block >= len(weights) * weight_blocks:
-        down, inner, across = _spans(block - len(weights) * weight_blocks, rows, K, PADDED_K, BLOCK_M, BLOCK_K)
+        down, inner, across = _spans(
+            block - len(weights) * weight_blocks, rows, K, PADDED_K, BLOCK_M, BLOCK_K
+        )
         _store_pieces(staged_x, PROLOGUE((), call, 0, down, inner), down, across, PADDED_K, ARITHMETIC)
     else:
         down, inner, across = _spans(block % weight_blocks, n, K, PADDED_K, BLOCK_M, BLOCK_K)

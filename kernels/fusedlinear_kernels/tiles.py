@@ -26,7 +26,6 @@ LARGEST_TF32 = tl.constexpr(3.4011621342146535e38)
 INFINITY_TO_ONE = tl.constexpr(0x40000000)  # the one bit in which they differ
 
 
-
 @triton.jit
 def columns(start, SIZE: tl.constexpr, stop, WHOLE: tl.constexpr):
     """SIZE positions of an axis that ends at `stop`. WHOLE promises that all are inside, and saves the mask."""

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
+import dis
 import re
-import sys
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from types import FunctionType
+from functools import partial
+from itertools import pairwise
+from types import CodeType, FunctionType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.fx import GraphModule
 
 from fusedlinear.conversion import stock
-from fusedlinear.conversion.capture import dynamo
-from fusedlinear.conversion.capture.methods import Captures, GraphFailed, Signature
-from fusedlinear.conversion.match.nodes import PRODUCTS, operation
-from fusedlinear.conversion.match.reasons import Reason, reasons
-from fusedlinear.conversion.match.rewrite import fuse_graph
-from fusedlinear.conversion.notes import note
-from fusedlinear.integration.dispatch import run_for_fuse
-from fusedlinear.network.activations import TABLE
-from fusedlinear.runtime.settings import state
+from fusedlinear.conversion.capture import dynamo, graph
+from fusedlinear.conversion.capture.calls import Signature
+from fusedlinear.conversion.capture.methods import Captures
+from fusedlinear.conversion.notes import CANNOT_BE_CAPTURED, note, unwatched
 
-LOCK = dynamo.LOCK
 # After these graph breaks the rewritten function goes on as the user's would. Others may look at its frame,
 # as a debugger does, and would miss the variables that only the graph has.
 HARMLESS_BREAKS = re.compile(
@@ -33,132 +28,125 @@ HARMLESS_BREAKS = re.compile(
     r"|autograd|requires_grad_|print|logg|numpy",
     re.IGNORECASE,
 )
+FRAME_READERS = frozenset(
+    ("breakpoint", "set_trace", "embed", "locals", "vars", "eval", "exec", "_getframe", "currentframe")
+)
+
+# Equal blocks, and copies of a model, share their programs. A program lives as long as a module that uses it.
+_shared: weakref.WeakSet[Program] = weakref.WeakSet()
 
 
-class Graph:
-    """A fused graph as a plain function, which fails as the user's code would."""
-
-    def __init__(self, module: GraphModule) -> None:
-        nodes = [node for node in module.graph.nodes if node.op.startswith("call")]
-        inputs = module.graph.find_nodes(op="placeholder")
-        self._overwrites = any(map(dynamo.was_overwritten, inputs))
-        self._grad_enabled = torch.is_grad_enabled()
-        self._user_lines = {node.name: node.stack_trace for node in nodes}
-        # The module would keep its fake tensors alive, and calling it costs more than a small graph does.
-        source = module.graph.python_code("self")
-        namespace = source.globals.copy()
-        exec(compile(source.src, "<fused graph>", "exec"), namespace)
-        self._forward = namespace.pop("forward")
-
-    def __call__(self, *inputs: Any) -> Any:
-        try:
-            return self._forward(None, *inputs)
-        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
-            torch.set_grad_enabled(self._grad_enabled)
-            # Dynamo makes Python's side effects after the graph. The triton backend's errors are ours.
-            if not self._overwrites and state.backend != "triton":
-                raise GraphFailed from None
-            done = error.__traceback__.tb_next.tb_frame.f_locals  # type: ignore[union-attr]
-            lines = next((lines for name, lines in self._user_lines.items() if name not in done), "")
-            raise error from RuntimeError(f"the error below comes from:\n{lines}")
+def program_for(function: FunctionType, scope: dict[str, Any], history: dict[Any, Any]) -> Program:
+    """A program that fits the frame variables `scope`. Raises if there is none, and Dynamo can make none."""
+    with dynamo.LOCK:
+        for program in _shared:
+            if program.signature.describes(function) and program.fits(scope):
+                return program
+        with unwatched(), dynamo.collected():
+            try:
+                program, failure = Program(function, scope, history), None
+            except Exception as error:  # its traceback would keep Dynamo's objects from being collected
+                failure = str(error) or type(error).__name__
+        if failure is not None:
+            raise RuntimeError(failure)
+        if not program.fits(scope):
+            raise RuntimeError("it reads something that is new at each call")
+        if not program.continuations:  # each has a limit on captures, which modules must not share
+            _shared.add(program)
+        return program
 
 
 class Program:
-    """Traces `signature.function` on the frame variables `scope`. Raises if Dynamo cannot."""
+    """Traces `function` on the frame variables `scope`, up to its end or its first graph break."""
 
-    def __init__(self, signature: Signature, scope: dict[str, Any], history: dict[Any, Any]) -> None:
-        self.signature = signature
-        self.run: Callable[..., Any] | None = None  # None where the user's own code is the better choice
-        self.refusal: str | None = None  # completes "the method ..."
-        self._bindings: stock.Bindings = stock.Bindings()
-        self._reasons: list[tuple[str, Reason]] = []  # each with the expression for its weight
-        self._groups = self._products = 0
-        self._dead_objects: list[object] = []
-        failure, profiler = None, sys.getprofile()
-        with dynamo.collected():
-            sys.setprofile(None)  # `explain` watches the calls of layers that way
-            try:
-                self._adopt(dynamo.trace(signature.function, scope, history, self._fuse), scope)
-            except Exception as error:  # its traceback would keep Dynamo's objects from being collected
-                failure = str(error) or type(error).__name__
-            finally:
-                sys.setprofile(profiler)
-        if failure is not None:
-            raise RuntimeError(failure)
+    def __init__(self, function: FunctionType, scope: dict[str, Any], history: dict[Any, Any]) -> None:
+        self.signature = Signature(function)
+        self._findings = graph.Findings()
+        trace = dynamo.trace(function, scope, history, self._fuse)
+        weakref.finalize(self, _call_all, trace.remove_globals).atexit = False
+        self._code, self._check = trace.code, trace.check
+
+        # Two guards of our own: Dynamo's know some objects only by id, and trust torch's classes.
+        self._dead: list[object] = []
+        self._watchers = [weakref.ref(each, self._dead.append) for each in trace.guarded_objects]
+        roots = [value for value in scope.values() if isinstance(value, nn.Module)]
+        classes = (type(module) for root in roots for module in root.modules())
+        self._bindings = self._findings.bindings + stock.class_bindings(classes)
+
+        self.refusal = self._findings.refusal or _refusal(trace, self._findings)  # completes "the method ..."
+        self.is_used = self.refusal is None and bool(self._findings.has_groups or trace.continuations)
+        # A closure may hold the model, so a function that has one is rewritten again at each call.
+        self.run = None if function.__closure__ else self.rewritten(function)
+        self.continuations = []
+        for name, rest in trace.continuations.items() if self.is_used else ():
+            self.continuations.append(continuation := Continuation(rest))
+            function.__globals__[name] = weakref.proxy(continuation)
 
     def _fuse(self, module: GraphModule) -> Callable[..., Any]:
-        graph = module.graph
-        if any(
-            node.op in ("get_attr", "call_module") or dynamo.is_beyond_tensor_ops(node)
-            for node in graph.nodes
-        ):
-            self.refusal = "has a checkpoint, an autocast block, a transform or a collective"
-            return module
-        self._products = sum(operation(node) in PRODUCTS for node in graph.nodes)
-        # Dynamo takes torch's functions for constants, and a fused call skips even those that they call.
-        calls = [node for node in graph.nodes if node.op == "call_function"]
-        self._bindings += stock.function_bindings(getattr(node.target, "__name__", "") for node in calls)
-        methods = [node.target for node in graph.nodes if node.op == "call_method"]
-        bypassed = stock.function_bindings([name for name in methods if name in TABLE], [torch.Tensor])
-        found = [(dynamo.origin(reason.weight), reason) for reason in reasons(graph)]
-        self._reasons = [(origin, reason._replace(weight=None)) for origin, reason in found if origin]
-        specs = fuse_graph(module, run_for_fuse)
-        self._groups = len(specs)
-        activations = [activation for spec in specs for activation in spec.activations]
-        bypassed += stock.function_bindings(["linear", *stock.activation_names(activations)])
-        self._bindings += bypassed
-        if not bypassed.are_stock():
-            self.refusal = f"is left alone: {stock.PATCHED}"
-        return Graph(module)
+        run_graph, self._findings = graph.fuse(module)
+        return run_graph
 
-    def _adopt(self, trace: dynamo.Trace, scope: dict[str, Any]) -> None:
-        function = self.signature.function
-        self._check = trace.check
-        dead = self._dead_objects
-        self._watchers = [
-            weakref.ref(value, dead.append) for ref in trace.guarded_objects if (value := ref()) is not None
-        ]
-        weakref.finalize(self, _call_all, trace.remove_globals).atexit = False
-        roots = [value for value in scope.values() if isinstance(value, nn.Module)]
-        self._bindings += stock.class_bindings(type(each) for root in roots for each in root.modules())
-
-        continuations = {
-            name: each for name, each in trace.new_globals.items() if dynamo.is_continuation(each)
-        }
-        if trace.graph_break and not HARMLESS_BREAKS.search(trace.graph_break):
-            self.refusal = f"cannot be captured: {trace.graph_break.strip().splitlines()[0]}"
-        # A first part with no layers, such as a check of the input, is worth running for what follows it.
-        if self.refusal is None and (self._groups or (continuations and not self._products)):
-            self.run = FunctionType(
-                trace.code, function.__globals__, None, function.__defaults__, function.__closure__
-            )
-            self.run.__kwdefaults__ = function.__kwdefaults__
-            self._continuations = [Continuation(each) for each in continuations.values()]
-            for name, continuation in zip(continuations, self._continuations, strict=True):
-                function.__globals__[name] = weakref.proxy(continuation)
-        elif self.refusal is None and trace.graph_break:
-            self.refusal = "has nothing to fuse before it needs a tensor's value"
+    def rewritten(self, function: FunctionType) -> FunctionType:
+        """What to call in the place of `function`."""
+        run = FunctionType(
+            self._code, function.__globals__, None, function.__defaults__, function.__closure__
+        )
+        run.__kwdefaults__ = function.__kwdefaults__
+        return run
 
     def fits(self, scope: dict[str, Any]) -> bool:
-        return not self._dead_objects and self._check(scope) and self._bindings.hold()
+        return not self._dead and self._check(scope) and self._bindings.hold()
 
-    def explain(self, scope: dict[str, Any], module: object) -> None:
+    def explain(self, function: FunctionType, scope: dict[str, Any]) -> None:
+        """Tell `explain` what this call leaves alone."""
         if self.refusal is not None:
-            note("declined", module, f"{self.signature.function.__qualname__} {self.refusal}")
-        for origin, reason in self._reasons:
+            owner = next((value for value in scope.values() if isinstance(value, nn.Module)), None)
+            note("declined", owner, f"{function.__qualname__} {self.refusal}")
+            return
+        for kind, expression, reason in self._findings.notes:
             with suppress(NameError):  # a few of Dynamo's expressions use helpers of its own
-                weight = eval(origin, {"L": scope, "G": self.signature.function.__globals__})
-                note(reason.kind, weight, reason.text)
+                note(kind, eval(str(expression), {"L": scope, "G": function.__globals__}), reason)
 
 
 class Continuation:
-    """The rest of a function after a graph break, captured in its turn."""
+    """Stands for the rest of a function after a graph break, and captures that in its turn."""
 
-    def __init__(self, function: FunctionType) -> None:
-        self._function, self._captures = function, Captures()
+    def __init__(self, rest: FunctionType) -> None:
+        self._rest, self._captures = rest, Captures()
+        self._takes_closure = dynamo.makes_continuation(rest)
 
     def __call__(self, *args: Any) -> Any:
-        return self._captures.call(self._function, args, {})
+        if self._takes_closure:
+            return partial(self._resume, self._rest(*args))
+        return self._captures.call(self._rest, args, {})
+
+    def _resume(self, rest: FunctionType, *args: Any) -> Any:
+        return self._captures.call(rest, args, {})
+
+
+def _refusal(trace: dynamo.Trace, findings: graph.Findings) -> str | None:
+    """Why the user's function must run, or had better, and not this trace of it."""
+    if any(map(_has_try_statement, trace.user_code)):
+        return f"{CANNOT_BE_CAPTURED}: it has a try statement, whose handler a graph would skip"
+    if trace.graph_break is None:
+        return None
+    if not HARMLESS_BREAKS.search(trace.graph_break):
+        return f"{CANNOT_BE_CAPTURED}: {trace.graph_break.strip().splitlines()[0]}"
+    if not FRAME_READERS.isdisjoint(trace.user_code[0].co_names if trace.user_code else ()):
+        return f"{CANNOT_BE_CAPTURED}: it may read its own frame"
+    # A first part with no layers, such as a check of the input, is worth running for what follows it.
+    if not findings.has_groups and (findings.has_layers or not trace.continuations):
+        return "has nothing to fuse before it needs a tensor's value"
+    return None
+
+
+def _has_try_statement(code: CodeType) -> bool:
+    """A `with` block has a handler too, but one that starts differently."""
+    return any(
+        first.opname == "SETUP_FINALLY"  # Python 3.10
+        or (first.opname == "PUSH_EXC_INFO" and second.opname != "WITH_EXCEPT_START")
+        for first, second in pairwise(dis.get_instructions(code))
+    )
 
 
 def _call_all(functions: Iterable[Callable[[], None]]) -> None:

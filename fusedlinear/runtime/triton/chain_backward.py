@@ -41,13 +41,22 @@ class ChainBackwardRunner:
     """Call with the output's gradient, x and the parameters for the gradients that `wanted` marks."""
 
     def __init__(
-        self, chain: Chain, problem: Problem, plan: BackwardPlan, device: Device, grad: Layout, wanted: tuple[bool, ...]
+        self,
+        chain: Chain,
+        problem: Problem,
+        plan: BackwardPlan,
+        device: Device,
+        grad: Layout,
+        wanted: tuple[bool, ...],
     ) -> None:
         self.tile_rows, self.wants_x = plan.rows, wanted[0]
         self.k = problem.products[0].inputs
         self.chain = chain
         self.scalars = tuple(scalars_argument(each, problem.dtype) for each in chain.activations)
-        strides = strides_argument(grad, problem.products[-1].outputs), strides_argument(problem.layouts[0], self.k)
+        strides = (
+            strides_argument(grad, problem.products[-1].outputs),
+            strides_argument(problem.layouts[0], self.k),
+        )
         constants = _constants(chain, problem, plan)
 
         # The wanted gradients lie one after another in a row of partial sums.

@@ -44,8 +44,15 @@ class ChainSource(Formulas):
         step = self._step
         start = ["first = tl.program_id(0)"]
         if self.problem.groups > 1:
-            start = ["group = (tl.program_id(0) // programs).to(tl.int64)", "first = tl.program_id(0) % programs"]
-        tile = [line for each in self.lines for line in (each.lines() if isinstance(each, Stream) else [str(each)])]
+            start = [
+                "group = (tl.program_id(0) // programs).to(tl.int64)",
+                "first = tl.program_id(0) % programs",
+            ]
+        tile = [
+            line
+            for each in self.lines
+            for line in (each.lines() if isinstance(each, Stream) else [str(each)])
+        ]
         down = f"span({{}}, {step.rows}, rows, False)"
         body = [f"down = {down.format('first')}", *tile]
         if step.resident:
@@ -75,14 +82,19 @@ class ChainSource(Formulas):
     def _stream(self, value: int, run: Run) -> tuple[Stream, Lanes]:
         """The loop over a run, in which its tile has been made."""
         size = self._step.streamed
-        lanes, key = adjacent(value, run.start, run.start + size, size), (self.resolved(Column(value, run.start)), run.width)
+        lanes, key = (
+            adjacent(value, run.start, run.start + size, size),
+            (self.resolved(Column(value, run.start)), run.width),
+        )
         if key not in self._streams:
             turn, is_whole = self.fresh("turn"), run.width % size == 0
 
             def span(start: int) -> str:
                 return f"columns({start} + {turn} * {size}, {size}, {start + run.width}, {is_whole})"
 
-            stream = Stream(span, not is_whole, header=f"for {turn} in range({cdiv(run.width, size)}):", turn=turn)
+            stream = Stream(
+                span, not is_whole, header=f"for {turn} in range({cdiv(run.width, size)}):", turn=turn
+            )
             self.tile(lanes, stream)  # what this needs from outside the loop comes before it
             self.lines.append(stream)
             self._streams[key] = stream
@@ -114,7 +126,9 @@ class ChainSource(Formulas):
     def _row_operand(self, lanes: Lanes, loop: Loop | None) -> str:
         step = self._step
         tile = f"tl.broadcast_to({self.padded_with_zeros(lanes, loop)}, ({step.rows}, {len(lanes)}))"
-        return self.assign(self.place(loop), "operand", f'operand({tile}, {self._dtype}, "{step.arithmetic}")')
+        return self.assign(
+            self.place(loop), "operand", f'operand({tile}, {self._dtype}, "{step.arithmetic}")'
+        )
 
     def _weight(self, product: Product, inner: str, outer: str, loop: Loop | None) -> str:
         base, output_stride, input_stride = self.arguments.tensor(product.weight)
@@ -142,14 +156,22 @@ class ChainSource(Formulas):
             running = self._streamed_sums(product, run, outer, len(indices))
             sums[depth] = f"({sums[depth]} + {running})" if depth in sums else running
         for lanes in held:
-            self.tile(lanes)  # all of them first, so that the layer before this one is done with its registers
+            self.tile(
+                lanes
+            )  # all of them first, so that the layer before this one is done with its registers
         for lanes in held:
             depth = len(lanes) if arithmetic == "vector" else 0
             operand = self._row_operand(lanes, None)
-            weight = self._weight(product, self.span([lane and lane.index for lane in lanes], None), outer, loop)
+            weight = self._weight(
+                product, self.span([lane and lane.index for lane in lanes], None), outer, loop
+            )
             running = sums.get(depth) or self._zeros(len(indices), depth)
-            sums[depth] = self.assign(self.place(loop), "sums", f'multiply_add({operand}, {weight}, {running}, "{arithmetic}")')
-        return self.with_bias(value, " + ".join(f'total({each}, "{arithmetic}")' for each in sums.values()), indices, loop)
+            sums[depth] = self.assign(
+                self.place(loop), "sums", f'multiply_add({operand}, {weight}, {running}, "{arithmetic}")'
+            )
+        return self.with_bias(
+            value, " + ".join(f'total({each}, "{arithmetic}")' for each in sums.values()), indices, loop
+        )
 
     def _streamed_sums(self, product: Product, run: Run, outer: str, outputs: int) -> str:
         step, name = self._step, self.fresh("sums")
@@ -181,5 +203,7 @@ class ChainSource(Formulas):
             weight = f"tl.load({base} + {output * layout.strides[0] + index * layout.strides[1]})"
             if layout.dtype != self.problem.dtype:
                 weight = f"cast({weight}, {self._dtype})"
-            terms.append(f"{tile.wide} * " + (weight if self.problem.dtype == "float32" else f"widen({weight})"))
+            terms.append(
+                f"{tile.wide} * " + (weight if self.problem.dtype == "float32" else f"widen({weight})")
+            )
         return f"({' + '.join(terms)})"

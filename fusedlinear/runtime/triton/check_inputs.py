@@ -87,12 +87,18 @@ class Inputs:
     def __init__(self, random: Random, problem: Problem, kinked: Collection[str]) -> None:
         self._random, self._problem, self._kinked = random, problem, kinked
         network = problem.network
-        self._vectors = {at for stage in network.stages for at in stage.params} - {each.weight for each in problem.products}
+        self._vectors = {at for stage in network.stages for at in stage.params} - {
+            each.weight for each in problem.products
+        }
         read = {at for stage in network.stages for at in stage.reads if at < network.tensors}
-        self._on_rows = [at for at in sorted(read) if at < network.inputs or any(problem.layouts[at].strides[:1])]
+        self._on_rows = [
+            at for at in sorted(read) if at < network.inputs or any(problem.layouts[at].strides[:1])
+        ]
         self._has_jumps = any(self._jumps(stage.op) for stage in network.stages)
         # Rows that overlap in memory cannot be chosen one by one, so to avoid kinks they are made alike.
-        overlaps = any(problem.layouts[at].strides == (1, 1) and problem.widths[at] > 1 for at in self._on_rows)
+        overlaps = any(
+            problem.layouts[at].strides == (1, 1) and problem.widths[at] > 1 for at in self._on_rows
+        )
         self._are_rows_alike = overlaps and self._has_jumps and problem.shape is None
 
         self._count = max(problem.rows, FEWEST_CANDIDATES)
@@ -126,7 +132,10 @@ class Inputs:
                         self._tensors[at] = self._random.near_one(problem.widths[at]).abs()
                     exact[at] = self._as_computed(at)
                     rounded[at] = in_dtype(exact[at], coarse)
-            operands = [[found[at] if at in params else found[at].expand(self._count, -1) for at in reads + params] for found in (exact, rounded)]
+            operands = [
+                [found[at] if at in params else found[at].expand(self._count, -1) for at in reads + params]
+                for found in (exact, rounded)
+            ]
             exact[value] = form_in(op, torch.float64)(*operands[0])
             if value in products:  # an accumulator is finer than its operands
                 rounded[value] = op.torch_form(-1)(*[each.to(coarse).double() for each in operands[1]])
@@ -135,12 +144,19 @@ class Inputs:
                 self._before_jumps |= network.ancestors(value)
                 clearance = torch.minimum(clearance, self._distance_from_jumps(op, *operands))
                 # A row that crosses one is dropped, and must not widen the later stages' margins.
-                operands[1] = [torch.where(clearance[:, None] > 1, *pair) if pair[0].dim() == 2 else pair[0] for pair in zip(operands[1], operands[0], strict=True)]
+                operands[1] = [
+                    torch.where(clearance[:, None] > 1, *pair) if pair[0].dim() == 2 else pair[0]
+                    for pair in zip(operands[1], operands[0], strict=True)
+                ]
             rounded[value] = form_in(op, coarse)(*[in_dtype(each, coarse) for each in operands[1]])
         # Near a pole, two right results differ by more than either's error elsewhere would suggest.
         errors = sum((rounded[at].double() - exact[at].double()).abs().amax(1) for at in network.outputs)
         is_steady = errors <= MOST_TIMES_USUAL_ERROR * torch.as_tensor(errors).nanmedian()
-        return clearance if self._has_jumps and not is_steady.any() else torch.where(is_steady, clearance.nan_to_num(0, math.inf), 0)
+        return (
+            clearance
+            if self._has_jumps and not is_steady.any()
+            else torch.where(is_steady, clearance.nan_to_num(0, math.inf), 0)
+        )
 
     def _distance_from_jumps(self, op: Any, exact: list[Tensor], rounded: list[Tensor]) -> Tensor:
         errors = [(b - a).abs().nan_to_num(0, 0, 0).amax(0) for a, b in zip(exact, rounded, strict=True)]
@@ -163,7 +179,9 @@ class Inputs:
             ]
             rows = random.choices(self._clear_rows, len(self._clear_rows))
             tensors = {
-                at: each if at in self._on_rows or at in self._before_jumps else each * (1 + JITTER * random.normal(*each.shape))
+                at: each
+                if at in self._on_rows or at in self._before_jumps
+                else each * (1 + JITTER * random.normal(*each.shape))
                 for at, each in self._tensors.items()
             }
 
@@ -206,11 +224,15 @@ class Inputs:
         """Of the activation that follows the layer."""
         network = self._problem.network
         ops = [network.stages[at - network.tensors].op for at in network.readers[layer.value]]
-        return max((op.activation.gain for op in ops if isinstance(op, Elementwise) and op.activation), default=1.0)
+        return max(
+            (op.activation.gain for op in ops if isinstance(op, Elementwise) and op.activation), default=1.0
+        )
 
     def _calibrated(self, layer: Product, inputs: Tensor, noise: Tensor) -> list[Tensor]:
         """A weight and any bias. Over the rows of `inputs`, each sum has a spread near 1, a mean near 0."""
-        inputs, noise = (each.double().nan_to_num(0, 0, 0).expand(self._count, -1) for each in (inputs, noise))
+        inputs, noise = (
+            each.double().nan_to_num(0, 0, 0).expand(self._count, -1) for each in (inputs, noise)
+        )
         random, gain, mean, layouts = self._random, self._gain(layer), inputs.mean(0), self._problem.layouts
         weight = laid_out(random.near_one(layer.outputs, layer.inputs), layouts[layer.weight]).double()
         if layer.bias is None:
@@ -227,7 +249,9 @@ class Inputs:
         )
         # Spreads differ a little, or the weights of a layer with one input would all be alike.
         spread = (1 + random.near_one(layer.outputs) / 6) / gain
-        weight = laid_out(weight * (spread / torch.stack(variances).amax(0).sqrt())[:, None], layouts[layer.weight])
+        weight = laid_out(
+            weight * (spread / torch.stack(variances).amax(0).sqrt())[:, None], layouts[layer.weight]
+        )
         if layer.bias is None:
             return [weight]
         # The bias cancels the mean of the sums and goes a little further, so that it is never near zero.

@@ -95,14 +95,19 @@ class Formulas:
             return self.assign(loop.body, "across", loop.span(taken[0]))
         start, stop = taken[0], taken[0] + len(taken)
         if list(indices[: len(taken)]) == list(range(start, stop)):
-            return self.assign(self.constants, "across", f"columns({start}, {size}, {stop}, {len(taken) == size})")
+            return self.assign(
+                self.constants, "across", f"columns({start}, {size}, {stop}, {len(taken) == size})"
+            )
         shifts = lane_table([None if index is None else index - lane for lane, index in enumerate(indices)])
         inside = self.mask([index is not None for index in indices])
         return self.assign(self.constants, "across", f"gathered(tl.arange(0, {size}) + {shifts}, {inside})")
 
     def mask(self, flags: Sequence[bool]) -> str:
         """A vector of truth values, from their bits."""
-        words = [sum(flag << bit for bit, flag in enumerate(flags[at : at + 16])) for at in range(0, len(flags), 16)]
+        words = [
+            sum(flag << bit for bit, flag in enumerate(flags[at : at + 16]))
+            for at in range(0, len(flags), 16)
+        ]
         table = lane_table([words[lane // 16] for lane in range(len(flags))])
         return self.assign(self.constants, "mask", f"lane_bits({table}, {len(flags)})")
 
@@ -133,7 +138,9 @@ class Formulas:
         if not others:
             return self._uniform(lanes, loop)
         parts = {
-            kind: self.tile(tuple(lane if own == kind else None for lane, own in zip(lanes, kinds, strict=True)))
+            kind: self.tile(
+                tuple(lane if own == kind else None for lane, own in zip(lanes, kinds, strict=True))
+            )
             for kind in (first, *others)
         }
         source = parts[first].wide
@@ -156,12 +163,16 @@ class Formulas:
         name, readers = str(stage.op).split("(")[0].split()[0], self._readers(value)
         if Linear in readers and len(readers) > 1 and BYTES[self.problem.dtypes[value]] == 2:
             # It has to be rounded for a product anyway, and waits for its other readers in half the registers.
-            return Tile(self.assign(self.place(loop), name, f"cast({source}, tl.{self.problem.dtypes[value]})"), False)
+            return Tile(
+                self.assign(self.place(loop), name, f"cast({source}, tl.{self.problem.dtypes[value]})"), False
+            )
         return Tile(self.assign(self.place(loop), name, source))
 
     def _readers(self, value: int) -> list[type | None]:
         """The kind of each stage that reads `value`, and None if it is an output."""
-        kinds = [type(self.network.stages[each - self.network.tensors].op) for each in self.network.readers[value]]
+        kinds = [
+            type(self.network.stages[each - self.network.tensors].op) for each in self.network.readers[value]
+        ]
         return [*kinds, None] if value in self.network.outputs else [*kinds]
 
     def _grade(self, values: Sequence[int]) -> str:
@@ -190,7 +201,9 @@ class Formulas:
                 }
                 table = lane_table([lane and numbers[lane.value] for lane in lanes])
                 is_uniform = len(set(numbers.values())) == 1
-                sources.append(table if is_uniform else self.assign(self.constants, "numbers", f"{table}[None, :]"))
+                sources.append(
+                    table if is_uniform else self.assign(self.constants, "numbers", f"{table}[None, :]")
+                )
         if not isinstance(op, Reduce):
             return op.on_device.formula.format(*sources, grade=self._grade(values))
         statistics, width = self.statistics(values[0]), self.problem.widths[stages[values[0]].reads[0]]
@@ -222,7 +235,9 @@ class Formulas:
         base, down, across = self.arguments.tensor(tensor, self.widest_fixed)
         span = self.span(indices, loop)
         if layout.strides[0] == 0 and tensor >= self.network.inputs:
-            name = self.assign(self.place(loop), "features", f"load_vector({base}, {span}, {across})[None, :]")
+            name = self.assign(
+                self.place(loop), "features", f"load_vector({base}, {span}, {across})[None, :]"
+            )
         else:
             name = self.load_rows(f"load({base}, {{down}}, {span}, {down}, {across})", loop)
         return Tile(name, is_wide=layout.dtype in ("float32", "float64"), has_zero_padding=True)

@@ -69,7 +69,9 @@ class LayerRunner:
         self._largest_pass = step.largest_pass(problem)
 
         self._before, self._after = Arguments(problem), Arguments(problem)
-        self._prologue = layer_source.prologue(problem, self._before, STAGE_BLOCK[1] if step.staged else step.k)
+        self._prologue = layer_source.prologue(
+            problem, self._before, STAGE_BLOCK[1] if step.staged else step.k
+        )
         self._epilogue = layer_source.epilogue(problem, self._after)
         self.source = (self._prologue, self._epilogue)
 
@@ -82,9 +84,13 @@ class LayerRunner:
             self._weight_strides = ((tl.constexpr(0), tl.constexpr(self._line), 1),) * len(layouts)
         self._result = problem.result_layout(problem.network.outputs[0])
         is_plain = self._result.strides == (self._n, 1)
-        self._output_strides = _with_group(self._result, (width_argument(self._n), 1) if is_plain else self._result.strides)
+        self._output_strides = _with_group(
+            self._result, (width_argument(self._n), 1) if is_plain else self._result.strides
+        )
 
-        is_converted = problem.has_prologue or step.arithmetic == "tf32" or problem.dtypes[first.read] != problem.dtype
+        is_converted = (
+            problem.has_prologue or step.arithmetic == "tf32" or problem.dtypes[first.read] != problem.dtype
+        )
         tile = layer.Tile(
             m=step.m,
             n=step.n,
@@ -92,7 +98,10 @@ class LayerRunner:
             arithmetic=step.arithmetic,
             whole_n=self._n % step.n == 0,
             dtype=getattr(tl, problem.dtype),
-            computes_operand=is_converted and not step.staged and step.m >= WARPGROUP_ROWS and step.arithmetic != "split",
+            computes_operand=is_converted
+            and not step.staged
+            and step.m >= WARPGROUP_ROWS
+            and step.arithmetic != "split",
             run=steps_in_run(self._inner, step.k, problem.dtype, step.arithmetic),
         )
         self._tile = constant(tile)
@@ -105,9 +114,13 @@ class LayerRunner:
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self._casts:
-            tensors = [cast(each, self._dtype) if at in self._casts else each for at, each in enumerate(tensors)]
+            tensors = [
+                cast(each, self._dtype) if at in self._casts else each for at, each in enumerate(tensors)
+            ]
         rows, outputs = self._outputs(tensors[0])
-        if self._step.launches > 1 and (rows > self._largest_pass.rows or len(self._largest_pass.outputs) > 1):
+        if self._step.launches > 1 and (
+            rows > self._largest_pass.rows or len(self._largest_pass.outputs) > 1
+        ):
             self._in_passes(tensors, outputs, rows)
             return outputs
         block = Block(
@@ -137,7 +150,9 @@ class LayerRunner:
                 for at in self._before.tensors:
                     before[at] = _moved(tensors[at], problem.layouts[at], start, 0)
                 for at in self._after.tensors:
-                    after[at] = _moved(tensors[at], problem.layouts[at], start, part.start if problem.widths[at] > 1 else 0)
+                    after[at] = _moved(
+                        tensors[at], problem.layouts[at], start, part.start if problem.widths[at] > 1 else 0
+                    )
                 targets = tuple([_moved(y, self._result, start, part.start) for y in outputs])
                 calls = self._before.call(before), self._after.call(after)
                 block = Block(min(most_rows, rows - start), len(part), *calls, None, weights, targets)
@@ -158,7 +173,15 @@ class LayerRunner:
 
     def _stage(self, block: Block, x: Tensor, weights: tuple[Tensor, ...], n: int) -> Block:
         blocks = cdiv(block.rows, STAGE_BLOCK[0]) + len(weights) * cdiv(n, STAGE_BLOCK[0])
-        arguments = (block.before, block.weights, x, weights, block.rows, self._columns(n), self._given_strides)
+        arguments = (
+            block.before,
+            block.weights,
+            x,
+            weights,
+            block.rows,
+            self._columns(n),
+            self._given_strides,
+        )
         constants = (self._k, self._inner, *STAGE_BLOCK, self._step.arithmetic, self._prologue)
         self._stage_kernel.launch(blocks * cdiv(self._inner, STAGE_BLOCK[1]), 1, arguments + constants)
         return block._replace(x=x, weights=weights)
@@ -170,14 +193,24 @@ class LayerRunner:
             self._columns(block.columns), self._weight_strides, self._output_strides,
             self._inner, self._tile, self._prologue, self._epilogue, groups > 1, step.splits > 1,
         )  # fmt: skip
-        self._kernel.launch(groups * cdiv(block.rows, step.m) * cdiv(block.columns, step.n), step.splits, arguments)
+        self._kernel.launch(
+            groups * cdiv(block.rows, step.m) * cdiv(block.columns, step.n), step.splits, arguments
+        )
 
     def _split(self, block: Block) -> None:
         splits, rows, n = self._step.splits, block.rows, block.columns
         dtype = accumulator_dtype(self._problem.dtype)
         partials = tuple([block.outputs[0].new_empty(splits, rows, n, dtype=dtype) for _ in block.weights])
         self._tiled(block._replace(outputs=partials))
-        arguments = (block.after, partials, block.outputs, rows, splits, self._columns(n), self._output_strides)
+        arguments = (
+            block.after,
+            partials,
+            block.outputs,
+            rows,
+            splits,
+            self._columns(n),
+            self._output_strides,
+        )
         self._finish_kernel.launch(rows, cdiv(n, FINISH_BLOCK), (*arguments, FINISH_BLOCK, self._epilogue))
 
     def _persistent(self, block: Block) -> None:
@@ -191,10 +224,14 @@ class LayerRunner:
         matrices: list[Any] = [
             TensorDescriptor(weight, [k, n], [layouts[at].strides[1], 1], [step.k, step.n])
             if in_by_out
-            else TensorDescriptor(weight, [n, k], [k if step.staged else layouts[at].strides[0], 1], [step.n, step.k])
+            else TensorDescriptor(
+                weight, [n, k], [k if step.staged else layouts[at].strides[0], 1], [step.n, step.k]
+            )
             for weight, at in zip(block.weights, self._weights, strict=True)
         ]
-        targets: list[Any] = [TensorDescriptor(y, [rows, n], [self._n, 1], [step.m, step.n // 2]) for y in block.outputs]
+        targets: list[Any] = [
+            TensorDescriptor(y, [rows, n], [self._n, 1], [step.m, step.n // 2]) for y in block.outputs
+        ]
         arguments = (
             block.after, source, *(*targets, None, None)[:3], *(*matrices, None)[:2], rows, self._columns(n),
             self._inner, self._tile, self._epilogue, in_by_out,

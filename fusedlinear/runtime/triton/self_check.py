@@ -63,12 +63,22 @@ def small_problem(problem: Problem, rows: int, narrow: bool) -> Problem:
     if narrow:
         layer = problem.products[0]
         before = {*network.ancestors(layer.read), *(each.weight for each in problem.products)}
-        if not any(before.isdisjoint([value]) and not before.isdisjoint(stage.reads) for value, stage in network.numbered() if not isinstance(stage.op, Linear)):
-            widths = [small_width(width) if at not in before and width == layer.outputs else width for at, width in enumerate(widths)]
+        if not any(
+            before.isdisjoint([value]) and not before.isdisjoint(stage.reads)
+            for value, stage in network.numbered()
+            if not isinstance(stage.op, Linear)
+        ):
+            widths = [
+                small_width(width) if at not in before and width == layer.outputs else width
+                for at, width in enumerate(widths)
+            ]
     groups, shape, axis = problem.groups, None, network.axis
     if problem.shape is not None:
         is_outermost = problem.order[0] == "groups"
-        rows, groups = _congruent(problem.rows, rows), min(groups, 3) if is_outermost else _congruent(groups, 2)
+        rows, groups = (
+            _congruent(problem.rows, rows),
+            min(groups, 3) if is_outermost else _congruent(groups, 2),
+        )
         shape = tuple({"groups": groups, "rows": rows, "features": 1}[name] for name in problem.order)
         axis = problem.order.index("features") - 3
 
@@ -80,7 +90,15 @@ def small_problem(problem: Problem, rows: int, narrow: bool) -> Problem:
         for at, layout in enumerate(problem.layouts)
     ]
     network = Network.of(network.inputs, network.tensors, network.stages, network.outputs, axis)
-    return replace(problem, network=network, rows=rows, layouts=tuple(layouts), widths=tuple(widths), groups=groups, shape=shape)
+    return replace(
+        problem,
+        network=network,
+        rows=rows,
+        layouts=tuple(layouts),
+        widths=tuple(widths),
+        groups=groups,
+        shape=shape,
+    )
 
 
 def as_matrices(problem: Problem, runner: Function) -> Function:
@@ -100,7 +118,10 @@ def forward_twin(problem: Problem) -> Function:
         function = twin_in(network, next(each.dtype for each in tensors if each.is_floating_point()))
         if problem.shape is None:
             return function(tensors)
-        groups = [function([each[group] if each.dim() else each for each in tensors]) for group in range(problem.groups)]
+        groups = [
+            function([each[group] if each.dim() else each for each in tensors])
+            for group in range(problem.groups)
+        ]
         return [torch.cat(parts) for parts in zip(*groups, strict=True)]
 
     return twin
@@ -150,7 +171,9 @@ def mismatch(
     arguments = next(samples)
     exact = twin(*_converted(arguments, dtype, torch.float64))
     errors = _errors(runner(*arguments), exact)
-    sizes = torch.stack([_sizes(result.double().nan_to_num(0, 0, 0)) for result in exact if result is not None])
+    sizes = torch.stack(
+        [_sizes(result.double().nan_to_num(0, 0, 0)) for result in exact if result is not None]
+    )
     limits = allowance = SHARE_OF_RESULT[coarse] * sizes + torch.finfo(coarse).tiny
     for _ in range(MOST_SAMPLES):
         torch_errors = _errors(twin(*_converted(arguments, coarse)), exact).nan_to_num(math.inf)

@@ -60,7 +60,9 @@ class Arguments:
         """The address of this program's group, and the strides between rows and between columns."""
         if layout.group_stride:
             base += f" + group * {self._stride((base, 'group'), layout.group_stride, False)}"
-        down, across = (self._stride((base, axis), stride, fixed) for axis, stride in enumerate(layout.strides))
+        down, across = (
+            self._stride((base, axis), stride, fixed) for axis, stride in enumerate(layout.strides)
+        )
         return base, down, across
 
     def tensor(self, at: int, widest_fixed: float = math.inf) -> tuple[str, str, str]:
@@ -101,4 +103,6 @@ class Arguments:
 
     def numbers_for(self, tensors: Sequence[Tensor]) -> tuple[float, ...]:
         passed = self._passed_numbers
-        return tuple([float(tensors[passed[at]]) if at in passed else each for at, each in enumerate(self.numbers)])
+        return tuple(
+            [float(tensors[passed[at]]) if at in passed else each for at, each in enumerate(self.numbers)]
+        )

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from fusedlinear.network.activations import TABLE, Activation
+from fusedlinear.network.chain import Chain
 from fusedlinear.planning.plans import BackwardPlan, ChainStep, LayerStep, describe_step
 from fusedlinear.planning.problem import Device, Layout, Problem
 from fusedlinear.runtime import torch_ops
+from fusedlinear.runtime.problems import torch_dtype
 from fusedlinear.runtime.routes import Route
 from fusedlinear.runtime.settings import warn_once
 from fusedlinear.runtime.triton import self_check
-from fusedlinear.runtime.problems import torch_dtype
 from fusedlinear.runtime.triton.chain import ChainRunner
 from fusedlinear.runtime.triton.chain_backward import ChainBackwardRunner
-from fusedlinear.network.chain import Chain
 from fusedlinear.runtime.triton.check_inputs import Inputs, Random, coarse_dtype, laid_out
 from fusedlinear.runtime.triton.derivative import DerivativeRunner
 from fusedlinear.runtime.triton.driver import VERSION, KernelError, on_device
@@ -101,7 +101,11 @@ def _check_rows(tile_rows: int) -> int:
 
 
 def forward_runner(problem: Problem, step: LayerStep | ChainStep, facts: Device) -> LayerRunner | ChainRunner:
-    return LayerRunner(problem, step, facts) if isinstance(step, LayerStep) else ChainRunner(problem, step, facts)
+    return (
+        LayerRunner(problem, step, facts)
+        if isinstance(step, LayerStep)
+        else ChainRunner(problem, step, facts)
+    )
 
 
 def spilled_bytes(runner: Any, tensors: Sequence[Tensor]) -> float:
@@ -113,10 +117,14 @@ def spilled_bytes(runner: Any, tensors: Sequence[Tensor]) -> float:
         return math.inf if error.lacks_resources else 0  # any other failure is reported by the first call
 
 
-def _check_forward(problem: Problem, step: LayerStep | ChainStep, facts: Device, device: torch.device) -> str | None:
+def _check_forward(
+    problem: Problem, step: LayerStep | ChainStep, facts: Device, device: torch.device
+) -> str | None:
     samples = ((tensors,) for tensors in Inputs(Random(device), problem, kinked=()).samples())
     runner = self_check.as_matrices(problem, forward_runner(problem, step, _stand_in(facts)))
-    return self_check.mismatch(runner, self_check.forward_twin(problem), samples, torch.float64, coarse_dtype(problem))
+    return self_check.mismatch(
+        runner, self_check.forward_twin(problem), samples, torch.float64, coarse_dtype(problem)
+    )
 
 
 def forward_route(
@@ -212,5 +220,10 @@ def chain_backward_route(
     check = partial(_check_chain_backward, chain, *small, wanted, facts, device)
     fallback = None if strict else partial(torch_ops.chain_gradients, chain, wanted)
     return _guarded(
-        ChainBackwardRunner(chain, problem, plan, facts, grad, wanted), fallback, check, str(plan), facts, device
+        ChainBackwardRunner(chain, problem, plan, facts, grad, wanted),
+        fallback,
+        check,
+        str(plan),
+        facts,
+        device,
     )
