@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import torch
-from fusedlinear.integration.dispatch import record
 from torch import nn
 
 import fusedlinear as fl
 from dry_gpu import DryGpu, inspect
 from fusedlinear.activations import resolve
+from fusedlinear.integration.dispatch import record
 from fusedlinear.network.chain import Chain
 from fusedlinear.runtime import routes
 from fusedlinear_bench.cases import Case

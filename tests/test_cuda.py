@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from fusedlinear.integration.dispatch import record
 
 import fusedlinear as fl
 from forms import FORMS, assert_ran
+from fusedlinear.integration.dispatch import record
 from fusedlinear.planning.plans import TorchStep
 from support import (
     DTYPES,

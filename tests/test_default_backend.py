@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from fusedlinear.integration.dispatch import record
 
+from fusedlinear.integration.dispatch import record
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import TorchStep
 from fusedlinear.runtime import support, torch_ops

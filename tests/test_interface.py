@@ -8,7 +8,6 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from fusedlinear.integration.dispatch import record
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
@@ -16,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fusedlinear as fl
 from fusedlinear import accuracy
 from fusedlinear.activations import resolve
+from fusedlinear.integration.dispatch import record
 from fusedlinear.runtime import support
 from support import assert_accurate, fused, make, plain, python
 

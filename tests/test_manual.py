@@ -6,10 +6,10 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
-from fusedlinear.integration.dispatch import record
 
 import fusedlinear as fl
 from fusedlinear import accuracy
+from fusedlinear.integration.dispatch import record
 from support import ROOT, assert_within
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from fusedlinear.integration.dispatch import record
 
 import fusedlinear as fl
 from forms import FORMS, form_of
+from fusedlinear.integration.dispatch import record
 from fusedlinear.planning import candidates
 from fusedlinear.planning.plans import LayerStep
 from fusedlinear.planning.problem import H100

@@ -11,10 +11,10 @@ from contextlib import closing
 
 import pytest
 import torch
-from fusedlinear.integration.dispatch import record
 from torch import nn
 
 import fusedlinear as fl
+from fusedlinear.integration.dispatch import record
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import describe
 from fusedlinear.planning.problem import H100

@@ -4,12 +4,12 @@ import weakref
 
 import pytest
 import torch
-from fusedlinear.integration.dispatch import record
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import fusedlinear as fl
+from fusedlinear.integration.dispatch import record
 from fusedlinear.planning.plans import LayerStep
 from fusedlinear.runtime import routes
 from fusedlinear.runtime.support import kernel_device

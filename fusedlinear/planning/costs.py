@@ -12,12 +12,12 @@ from fusedlinear.planning.rates import rates
 from fusedlinear.planning.resources import (
     WARPGROUP_ROWS,
     has_warpgroups,
-    held_inputs,
     loads_wide,
     padded,
     shared_bytes,
     tiling,
 )
+from fusedlinear.planning.tiling import WARP_ROWS
 
 # Tensor-core products that one multiply-add costs.
 PRODUCTS = {"native": 1, "tf32": 2, "split": 6}
@@ -149,47 +149,61 @@ def _layer_cost(problem: Problem, step: LayerStep, device: Device) -> Cost:
     return Cost(clocks, launches, host)
 
 
+def _element_instructions(problem: Problem, step: ChainStep) -> float:
+    """For one row, of everything but the products themselves."""
+    layout, total = tiling(problem, step), 0.0
+    # Warps that share rows each split their own copy of an operand.
+    copies = max(WARP_ROWS * step.warps // step.rows, 1)
+    split = SPLIT_INSTRUCTIONS * copies if step.arithmetic == "split" else 0
+    for value, (op, _, _) in problem.network.numbered():
+        # Narrow values from memory share their tiles, and so have next to no padding.
+        width = padded(problem.widths[value], step) if layout.is_computed(value) else problem.widths[value]
+        if not isinstance(op, Linear):
+            total += width * op.instructions
+        elif step.arithmetic != "scalar":
+            total += (
+                width * FINISH_INSTRUCTIONS
+                + problem.widths[problem.network.stages[value - problem.network.tensors].reads[0]] * split
+            )
+    return total
+
+
 def _chain_clocks(problem: Problem, step: ChainStep, device: Device) -> float:
-    layout, products = tiling(problem, step), problem.products
-    split = SPLIT_INSTRUCTIONS if step.arithmetic == "split" else 0
-    weights, load, turns = 0, 0.0, 0
+    layout, products, size = tiling(problem, step), problem.products, BYTES[problem.dtype]
+    weights, turns = 0, 0
+    pipelined = exposed = 0.0  # clocks to load the weights that a loop fetches ahead, and the others
     for each in products:
-        looped = sum(cdiv(run.width, step.streamed) for run in layout.reads[each.value].loops)
-        elements = (held_inputs(each, layout) + looped * step.streamed) * padded(each.outputs, step)
-        wide = BYTES[problem.dtype] > 2 or loads_wide(problem.layouts[each.weight], each.inputs)
-        load += elements * (
-            (BYTES[problem.dtype] / L2_BYTES if wide else 1 / UNALIGNED_ELEMENTS) + split / INSTRUCTIONS
-        )
-        weights, turns = weights + elements, turns + looped
-    is_short = 1 < step.rows < WARPGROUP_ROWS
+        cover = layout.reads[each.value]
+        looped = sum(cdiv(run.width, step.streamed) for run in cover.loops)
+        elements = (cover.held + looped * step.streamed) * padded(each.outputs, step)
+        wide = size > 2 or loads_wide(problem.layouts[each.weight], each.inputs)
+        clocks = elements * (size / L2_BYTES if wide else 1 / UNALIGNED_ELEMENTS)
+        if wide and step.stages > 2 and (looped or each.value in layout.in_loops):
+            pipelined += clocks
+        else:
+            exposed += clocks
+        if step.arithmetic == "split":
+            exposed += elements * SPLIT_INSTRUCTIONS / INSTRUCTIONS
+        weights += elements
+        turns += looped + sum(cdiv(run.width, step.streamed) for run in cover.collected)
+
     multiply = step.rows * weights / _multiply_rate(problem, step.arithmetic, device)
-    multiply /= SHORT_CHAIN_SHARE if is_short else CHAIN_SHARE
-    # Narrow values share their tiles, so they count by their own width.
-    finish = (
-        sum(
-            padded(problem.widths[value], step)
-            * (FINISH_INSTRUCTIONS + split * (step.warps if is_short else 1))
-            if isinstance(stage.op, Linear)
-            else stage.op.instructions
-            * (padded(problem.widths[value], step) if layout.is_computed(value) else problem.widths[value])
-            for value, stage in problem.network.numbered()
-        )
-        * step.rows
-        / INSTRUCTIONS
-    )
+    finish = step.rows * _element_instructions(problem, step) / INSTRUCTIONS
     if step.arithmetic == "scalar":  # one unit does it all, and each warp loads each weight
-        tile = multiply * CHAIN_SHARE + finish + weights * step.warps / 4
+        tile = multiply + finish + weights * step.warps / 4
     else:
+        multiply /= SHORT_CHAIN_SHARE if 1 < step.rows < WARPGROUP_ROWS else CHAIN_SHARE
         # Overlap needs a second warpgroup on the multiprocessor, of this program or of another.
         overlap = step.warps > 4 or 2 * shared_bytes(problem, step, device) <= device.shared_bytes
         tile = max(multiply, finish) + min(multiply, finish) * (0.5 if overlap else 1)
-        tile += WARP_CLOCKS * step.warps * len(products)
+        tile += WARP_CLOCKS * step.warps * (len(products) + turns)
         if not step.resident:
-            tile += load * (1 if step.rows < WARPGROUP_ROWS else 0.5)
+            tile = max(tile, pipelined) + exposed * (1 if step.rows < WARPGROUP_ROWS else 0.5)
     waves = cdiv(problem.groups * cdiv(problem.rows, step.rows), device.multiprocessors)
-    waits = 1 if step.resident or step.arithmetic in ("vector", "scalar") else max(len(products), 1)
-    waits += turns / max(step.stages - 1, 1) if step.arithmetic != "vector" else 0
-    work = waves * tile + (load if step.resident else 0) + LATENCY_CLOCKS * waits
+    waits = 1.0
+    if not (step.resident or step.arithmetic in ("vector", "scalar")):
+        waits = max(len(products), 1) + (turns if step.stages < 3 else 0)
+    work = waves * tile + (exposed if step.resident else 0) + LATENCY_CLOCKS * waits
     return max(work, _memory_clocks(problem, device))
 
 

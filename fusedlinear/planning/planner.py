@@ -19,6 +19,9 @@ PYTHON_BACKWARD = 60.0
 # How many times faster than torch a single layer's kernel must look where the GPU's rates are in doubt.
 # Such a kernel gains little at best, while torch's GEMM is tuned for every card.
 CLEAR_MARGIN = 1.3
+# How many times faster a cut must look than one launch. The estimates leave out what it surely costs: memory
+# for the hidden state, the host's work between launches, and the idle tail of each.
+CUT_MARGIN = 1.5
 LAST_RESORT = 1e9  # microseconds added to torch's operations where kernels are demanded
 
 
@@ -91,13 +94,16 @@ def plan(problem: Problem, device: Device, limits: Limits = Limits()) -> Plan:  
 
     Whoever compiles a chain and finds that it spills asks again, with fewer registers in `limits`.
     """
-    if len(problem.products) > 1 and not problem.is_one_layer:
-        for _, step in _options(problem, device, limits)[:1]:
-            if isinstance(step, ChainStep) and step.resident:
-                # A cut would write its hidden state to memory, so only torch's route may beat this.
-                options = [whole(problem, step), *([] if limits.kernels_only else [torch_plan(problem)])]
-                return min(options, key=lambda option: estimate(problem, option, device))
-    return _cheapest_cut(problem, device, limits)
+    whole_chains = [each for each in _options(problem, device, limits) if isinstance(each.step, ChainStep)]
+    if problem.is_one_layer or not whole_chains:
+        return _cheapest_cut(problem, device, limits)
+    price, step = whole_chains[0]
+    if not limits.kernels_only and estimate(problem, torch_plan(problem), device) <= price:
+        return _cheapest_cut(problem, device, limits)
+    if step.resident or step.arithmetic == "scalar":  # type: ignore[union-attr]
+        return whole(problem, step)
+    cut = _cheapest_cut(problem, device, limits)
+    return cut if CUT_MARGIN * estimate(problem, cut, device) < price else whole(problem, step)
 
 
 def short_list(problem: Problem, device: Device) -> list[Plan]:

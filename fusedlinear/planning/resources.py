@@ -9,10 +9,9 @@ import functools
 
 from fusedlinear.planning.plans import ChainStep, LayerStep, operand_bytes
 from fusedlinear.planning.problem import ALIGNMENT, BYTES, Device, Layout, Problem, Product
-from fusedlinear.planning.tiling import Tiling, tiles_of
+from fusedlinear.planning.tiling import Run, Tiling, operand_registers, tiles_of
 
 WARPGROUP_ROWS = 64  # below this, Hopper and later fall back to their slower tensor-core instruction
-WARP_ROWS = 16  # of a tensor-core operand, which every warp that shares those rows holds in full
 BARRIER_BYTES = 512
 ADDRESS_REGISTERS = 24
 
@@ -35,11 +34,6 @@ def padded(width: int, step: ChainStep) -> int:
     return sum(tile.size for tile in tiles_of(0, width, step))
 
 
-def held_inputs(product: Product, layout: Tiling) -> int:
-    """The padded columns of a product's operand that no loop supplies."""
-    return sum(tile.size for tile in layout.reads[product.value].tiles)
-
-
 def _buffers(stages: int, rows: int, device: Device) -> int:
     return stages if has_warpgroups(device) and rows >= WARPGROUP_ROWS else max(stages - 1, 1)
 
@@ -60,35 +54,39 @@ def _layer_bytes(problem: Problem, step: LayerStep, device: Device) -> int:
 
 def _chain_bytes(problem: Problem, step: ChainStep, device: Device) -> int:
     layout, operand = tiling(problem, step), operand_bytes(step.arithmetic, problem.dtype)
-    products, tensors = problem.products, problem.network.tensors
+    held = {value: cover.held for value, cover in layout.reads.items()}
+    products, outputs = problem.products, problem.network.outputs
     output = step.rows * max(
-        min(step.chunk, padded(problem.widths[at], step)) * BYTES[problem.dtypes[at]]
-        for at in problem.network.outputs
+        min(step.chunk, padded(problem.widths[at], step)) * BYTES[problem.dtypes[at]] for at in outputs
     )
-    loaded = sum(step.rows * held_inputs(each, layout) * operand for each in products if each.read < tensors)
+    loaded = sum(
+        step.rows * held[each.value] * operand for each in products if not layout.is_computed(each.read)
+    )
     if step.resident:
         return (
-            sum(held_inputs(each, layout) * padded(each.outputs, step) for each in products) * operand
+            sum(held[each.value] * padded(each.outputs, step) for each in products) * operand
             + loaded
             + output
         )
 
-    most = loaded + output
-    by_value = {each.value: each for each in products}
+    size = BYTES[problem.layouts[products[0].weight].dtype]
+    is_converted = step.arithmetic != "native" or size != BYTES[problem.dtype]
+    per_element = _buffers(step.stages, step.rows, device) * size + (operand if is_converted else 0)
+
+    def in_loop(run: Run, beside: int) -> int:
+        return (
+            step.streamed
+            * ((sum(held[origin] for origin in run.origins) or step.rows) + beside)
+            * per_element
+        )
+
+    needs = [output, *(in_loop(run, 0) for cover in layout.outputs.values() for run in cover.loops)]
     for product in products:
+        cover, width = layout.reads[product.value], padded(product.outputs, step)
+        needs += [in_loop(run, width) for run in cover.loops] + [in_loop(run, 0) for run in cover.collected]
         if product.value not in layout.in_loops:
-            slab = held_inputs(product, layout) * min(padded(product.outputs, step), step.chunk) * operand
-            most = max(most, slab + (loaded if product.read < tensors else 0))
-        for run in layout.reads[product.value].loops:
-            inner = sum(held_inputs(by_value[origin], layout) for origin in run.origins)
-            elements = step.streamed * ((inner or step.rows) + padded(product.outputs, step))
-            size = BYTES[problem.layouts[product.weight].dtype]
-            is_converted = step.arithmetic != "native" or size != BYTES[problem.dtype]
-            turn = elements * (
-                _buffers(step.stages, step.rows, device) * size + (operand if is_converted else 0)
-            )
-            most = max(most, turn + (step.rows * inner * operand if has_warpgroups(device) else 0))
-    return most
+            needs.append(cover.held * min(width, step.chunk) * operand)
+    return loaded + max(needs)
 
 
 def shared_bytes(problem: Problem, step: LayerStep | ChainStep, device: Device) -> int:
@@ -111,47 +109,58 @@ def _waiting_bytes(problem: Problem, step: ChainStep, product: Product) -> int:
     )
 
 
+def _product_registers(problem: Problem, step: ChainStep, device: Device, product: Product) -> float:
+    layout, threads = tiling(problem, step), 32 * step.warps
+    share, operand = step.rows / threads, operand_registers(problem, step)  # for each column
+    state = BYTES[problem.dtype] / 4 * share
+    cover, outputs = layout.reads[product.value], padded(product.outputs, step)
+    from_shared = has_warpgroups(device) and step.rows >= WARPGROUP_ROWS
+    # A split's products have an accumulator of their own beside the running sum.
+    sums = share * (2 if step.arithmetic == "split" else 1)
+
+    def inner(run: Run) -> int:
+        return sum(layout.reads[origin].held for origin in run.origins)
+
+    needs = []  # each with the elements of weights that are in use
+    for run in cover.collected:
+        needs.append(
+            (inner(run) * operand + run.width * state + step.streamed * sums, inner(run) * step.streamed)
+        )
+    for run in cover.loops:
+        turn = step.streamed * (
+            (sums if run.origins else 0) + (0 if from_shared and not run.origins else operand)
+        )
+        tile = min(outputs, step.chunk) * (sums - share)
+        needs.append(
+            (inner(run) * operand + outputs * share + tile + turn, step.streamed * max(outputs, inner(run)))
+        )
+    if product.value not in layout.in_loops and not cover.loops:
+        tile, first = min(outputs, step.chunk), min(cover.held, step.chunk)
+        held = cover.held * operand if outputs > tile else cover.held * state + first * (operand - state)
+        needs.append((held + tile * sums + (outputs - tile) * state, 0 if step.resident else first * tile))
+    weight = 0 if step.arithmetic == "native" and from_shared else BYTES[problem.dtype] / 4 / threads
+    most = max((need + weights * weight for need, weights in needs), default=0)
+    return most + _waiting_bytes(problem, step, product) / 4 * share
+
+
 def registers(problem: Problem, step: ChainStep, device: Device) -> int:
     """Of one thread, at the product that needs the most."""
-    threads, layout = 32 * step.warps, tiling(problem, step)
-    share = step.rows / threads  # of a column's elements
-    if step.arithmetic == "vector" or not problem.products:
-        return int(2 * max(problem.widths) / threads) + ADDRESS_REGISTERS
-    if step.arithmetic == "scalar":
-        return int(share * max(each.inputs + each.outputs for each in problem.products)) + ADDRESS_REGISTERS
-
-    operand = operand_bytes(step.arithmetic, problem.dtype) / 4 * max(share, WARP_ROWS / 32)
-    state = BYTES[problem.dtype] / 4 * share
-    from_shared = has_warpgroups(device) and step.rows >= WARPGROUP_ROWS
-    by_value, most = {each.value: each for each in problem.products}, 0.0
-    for product in problem.products:
-        if product.value in layout.in_loops:
-            continue
-        inputs, outputs = held_inputs(product, layout), padded(product.outputs, step)
-        tile = min(outputs, step.chunk)
-        needed = _waiting_bytes(problem, step, product) / 4 * share + (
-            tile * share if step.arithmetic == "split" else 0
-        )
-        if loops := layout.reads[product.value].loops:
-            inner = max(sum(held_inputs(by_value[origin], layout) for origin in run.origins) for run in loops)
-            needed += outputs * share + (step.streamed * (share + operand) if inner else 0)
-            needed += 0 if from_shared else (inner or step.streamed) * operand
-            weights = step.streamed * outputs
-        else:
-            needed += tile * share + (outputs - tile) * state
-            needed += (
-                inputs * operand if outputs > tile else inputs * state + min(inputs, step.chunk) * operand / 2
-            )
-            weights = 0 if step.resident else min(inputs, step.chunk) * tile
-        if step.arithmetic != "native" or not from_shared:  # the weights pass through registers
-            needed += weights * BYTES[problem.dtype] / 4 / threads
-        most = max(most, needed)
+    share, products = step.rows / (32 * step.warps), problem.products
+    if step.arithmetic == "vector" or not products:
+        most = 2 * share * max(problem.widths)
+    elif step.arithmetic == "scalar":
+        most = share * max(each.inputs + each.outputs for each in products)
+    else:
+        most = max(_product_registers(problem, step, device, each) for each in products)
     if step.resident:  # the next tile of each input
-        most += sum(padded(problem.widths[at], step) for at in range(problem.network.inputs)) * state
-        if not from_shared:
+        most += (
+            sum(padded(width, step) for width in problem.widths[: problem.network.inputs])
+            * BYTES[problem.dtype]
+            / 4
+            * share
+        )
+        if not has_warpgroups(device):  # the compiler moves some of the weights' loads out of the loop
             most += (
-                sum(held_inputs(each, layout) * padded(each.outputs, step) for each in problem.products)
-                * operand
-                / 256
+                sum(each.inputs * each.outputs for each in products) * operand_registers(problem, step) / 256
             )
     return int(most) + ADDRESS_REGISTERS

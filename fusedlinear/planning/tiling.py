@@ -1,8 +1,10 @@
 """How a ChainStep covers each value's columns: by tiles that are held, or by a loop.
 
 A wide value need not be whole at any time. If it comes from memory, or from a product whose operand is held,
-a loop can make a few of its columns at a time and add them into the sums of the next product. That product's
-result is then held, so the layers of a deep network pair off: one inside each loop, and one fed by it.
+a loop can make a few of its columns at a time and add them into the sums of the next product.
+
+Where registers cannot hold both that operand and those sums, the loop collects the value instead. Either way
+the loop is what lets Triton load the next weights during this product, and keeps the kernel short.
 """
 
 from __future__ import annotations
@@ -11,11 +13,14 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from fusedlinear.network.stages import Elementwise, Join, Linear, Reduce, Slice
-from fusedlinear.planning.plans import SMALLEST_K, ChainStep
+from fusedlinear.planning.plans import SMALLEST_K, ChainStep, operand_bytes
 from fusedlinear.planning.problem import Problem, power_of_two
 
 NARROW = 32  # neighbouring runs from memory that are narrower than this share their tiles
-MOST_SUMS = 128  # that a thread holds for the product that a loop feeds
+# Registers of a thread.
+MOST_SUMS = 128  # for the product that a loop feeds
+MOST_IN_LOOP = 168  # for those sums and the operand of the product inside the loop
+WARP_ROWS = 16  # of a tensor-core operand, which every warp that shares those rows holds in full
 
 
 class Run(NamedTuple):
@@ -42,7 +47,18 @@ class Cover(NamedTuple):
     """The columns of a value, as one stage takes them."""
 
     tiles: list[Tile]
-    loops: list[Run]
+    loops: list[Run]  # each turn of these is used at once
+    collected: list[Run]  # a loop makes these, and leaves them among the tiles
+
+    @property
+    def held(self) -> int:
+        """The padded columns that are in registers together."""
+        return sum(tile.size for tile in self.tiles)
+
+
+def operand_registers(problem: Problem, step: ChainStep) -> float:
+    """That one column of a product's left operand takes in a thread."""
+    return operand_bytes(step.arithmetic, problem.dtype) / 4 * max(step.rows / step.warps, WARP_ROWS) / 32
 
 
 def tiles_of(start: int, stop: int, step: ChainStep, least: int = SMALLEST_K) -> list[Tile]:
@@ -81,7 +97,7 @@ class Tiling:
 
     @property
     def has_loops(self) -> bool:
-        return any(cover.loops for cover in (*self.reads.values(), *self.outputs.values()))
+        return any(cover.loops or cover.collected for cover in (*self.reads.values(), *self.outputs.values()))
 
     def is_streamed(self, value: int) -> bool:
         """Whether `value` exists only a few columns at a time."""
@@ -99,19 +115,18 @@ class Tiling:
         self.reads: dict[int, Cover] = {}  # by Linear or Reduce stage, of what it reads
         for value, stage in network.numbered():
             self._runs[value] = self._runs_of(value, stage.op, stage.reads)
-        self.outputs = {value: self._cover(value, may_loop=True, least=8) for value in network.outputs}
+        self.outputs = {value: self._cover(value, sums=0, least=8) for value in network.outputs}
         return self._in_tiles & self.in_loops
 
     def _runs_of(self, value: int, op: object, reads: tuple[int, ...]) -> list[Run]:
         widths, step = self._problem.widths, self._step
         width, first = widths[value], self._runs[reads[0]]
         if isinstance(op, Linear):
-            can_sum = width * step.rows <= MOST_SUMS * 32 * step.warps
-            cover = self.reads[value] = self._cover(reads[0], may_loop=can_sum)
+            cover = self.reads[value] = self._cover(reads[0], sums=width * step.rows / (32 * step.warps))
             is_held = bool(cover.loops) or value in self._held
             return [Run(0, width, frozenset() if is_held else frozenset({value}), is_held)]
         if isinstance(op, Reduce):
-            self.reads[value] = self._cover(reads[0], may_loop=False)
+            self.reads[value] = self._cover(reads[0], sums=None)
             if width == 1:
                 return [Run(0, 1, is_held=True)]
             return [run._replace(origins=frozenset(), is_held=True) for run in self._packed(first)]
@@ -145,14 +160,25 @@ class Tiling:
             is_open = is_loose
         return packed
 
-    def _cover(self, value: int, may_loop: bool, least: int = SMALLEST_K) -> Cover:
-        cover, step = Cover([], []), self._step
+    def _cover(self, value: int, sums: float | None, least: int = SMALLEST_K) -> Cover:
+        """`sums` is the registers that the reader would need beside a loop, or None if it takes no loop."""
+        cover, step = Cover([], [], []), self._step
         for run in self._packed(self._runs[value]):
-            is_wide = step.streamed and run.width > 2 * step.streamed
-            if may_loop and is_wide and not (run.is_held or run.is_gathered):
-                cover.loops.append(run)
-                self.in_loops |= run.origins
-            else:
-                cover.tiles.extend(tiles_of(run.start, run.stop, step, least))
-                self._in_tiles |= run.origins
+            size = step.streamed
+            if sums is not None and size and run.width > 2 * size and not (run.is_held or run.is_gathered):
+                inner = sum(self.reads[origin].held for origin in run.origins)
+                operand = 0 if step.arithmetic == "vector" else inner * operand_registers(self._problem, step)
+                if sums <= MOST_SUMS and (not sums or sums + operand <= MOST_IN_LOOP):
+                    cover.loops.append(run)
+                    self.in_loops |= run.origins
+                    continue
+                if run.origins:
+                    cover.collected.append(run)
+                    cover.tiles.extend(
+                        Tile(at, min(at + size, run.stop), size) for at in range(run.start, run.stop, size)
+                    )
+                    self.in_loops |= run.origins
+                    continue
+            cover.tiles.extend(tiles_of(run.start, run.stop, step, least))
+            self._in_tiles |= run.origins
         return cover

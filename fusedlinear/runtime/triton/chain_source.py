@@ -24,6 +24,7 @@ class Stream(Loop):
     turn: str = ""
     before: list[str] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
+    collected: list[str] = field(default_factory=list)  # the variables in which it leaves its tiles
 
     def lines(self) -> list[str]:
         return [*self.before, self.header, *indented(self.body), *self.after]
@@ -36,6 +37,7 @@ class ChainSource(Formulas):
         self._products = {product.value: product for product in problem.products}
         self._dtype = f"tl.{problem.dtype}"
         self._streams: dict[tuple[Column, int], Stream] = {}
+        self._collected: dict[Lanes, str] = {}
         self._prefetched: dict[str, str] = {}  # by its source, each tile of rows that loads a turn ahead
         for at, value in enumerate(problem.network.outputs):
             self._store(at, value)
@@ -100,6 +102,21 @@ class ChainSource(Formulas):
             self._streams[key] = stream
         return self._streams[key], lanes
 
+    def _collect(self, value: int, run: Run) -> None:
+        """Make a run by a loop, and keep its tiles. Registers have no index, so each turn moves them along by one."""
+        stream, lanes = self._stream(value, run)
+        size = self._step.streamed
+        if not stream.collected:
+            stream.collected = names = [self.fresh("held") for _ in range(0, run.width, size)]
+            shape = f"({self._step.rows}, {size})"
+            made = f"cast(tl.broadcast_to({self.padded_with_zeros(lanes, stream)}, {shape}), {self._dtype})"
+            stream.before += [f"{name} = tl.zeros({shape}, {self._dtype})" for name in names]
+            stream.body += [
+                f"{name} = {source}" for name, source in zip(names, [*names[1:], made], strict=True)
+            ]
+        for start, name in zip(range(run.start, run.stop, size), stream.collected, strict=True):
+            self._collected[adjacent(value, start, min(start + size, run.stop), size)] = name
+
     def _store(self, at: int, value: int) -> None:
         layout = self.problem.result_layout(value)
         base, down, across = self.arguments.matrix(f"outputs[{at}]", layout, self.problem.shape is None)
@@ -125,7 +142,8 @@ class ChainSource(Formulas):
 
     def _row_operand(self, lanes: Lanes, loop: Loop | None) -> str:
         step = self._step
-        tile = f"tl.broadcast_to({self.padded_with_zeros(lanes, loop)}, ({step.rows}, {len(lanes)}))"
+        tile = self._collected.get(lanes) if loop is None else None
+        tile = tile or f"tl.broadcast_to({self.padded_with_zeros(lanes, loop)}, ({step.rows}, {len(lanes)}))"
         return self.assign(
             self.place(loop), "operand", f'operand({tile}, {self._dtype}, "{step.arithmetic}")'
         )
@@ -149,16 +167,17 @@ class ChainSource(Formulas):
 
         cover, outer = self._tiling.reads[value], self.span(indices, loop)
         held = [adjacent(product.read, *tile) for tile in cover.tiles]
+        for run in cover.collected:
+            self._collect(product.read, run)
         # The "vector" accumulator is as deep as its operand is wide, so each width has its own.
         sums: dict[int, str] = {}
         for run in cover.loops:
             depth = self._step.streamed if arithmetic == "vector" else 0
             running = self._streamed_sums(product, run, outer, len(indices))
             sums[depth] = f"({sums[depth]} + {running})" if depth in sums else running
-        for lanes in held:
-            self.tile(
-                lanes
-            )  # all of them first, so that the layer before this one is done with its registers
+        for lanes in held:  # all of them first, so that the layer before this one is done with its registers
+            if lanes not in self._collected:
+                self.tile(lanes)
         for lanes in held:
             depth = len(lanes) if arithmetic == "vector" else 0
             operand = self._row_operand(lanes, None)
