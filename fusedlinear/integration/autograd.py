@@ -69,9 +69,9 @@ def gradients(ctx: Any, grad: Tensor | None, grad_sums: Sequence[Tensor | None])
         if not given:
             return [None] * len(wanted)
         grad = torch.zeros_like(given[0])
+    if torch.is_grad_enabled():
+        ctx.higher_derivatives.were_taken = True
     if chain.depth > 1:
-        if torch.is_grad_enabled():
-            ctx.higher_derivatives.were_taken = True
         arguments = (chain, wanted, grad, tensors[0], tensors[1:])
         return (
             backward.chain_gradients(ctx.backend, *arguments)

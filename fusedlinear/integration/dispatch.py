@@ -15,9 +15,9 @@ from torch.compiler import is_compiling
 from fusedlinear.integration import ops
 from fusedlinear.integration.autograd import needs_gradients
 from fusedlinear.integration.training import choose_training
+from fusedlinear.integration.vmap import serve_ensemble
 from fusedlinear.network.activations import IDENTITY, Activation
 from fusedlinear.network.chain import Chain, network_of
-from fusedlinear.network.ensembles import for_ensemble
 from fusedlinear.network.graph import Network
 from fusedlinear.network.twin import twin
 from fusedlinear.planning.problem import BYTES
@@ -178,22 +178,6 @@ def _trace_chain(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     return torch_ops.forward(chain, x, params)
 
 
-def _serve_ensemble(
-    network: Network, tensors: list[Tensor], mapped: list[bool]
-) -> list[tuple[Tensor, bool]] | None:
-    """Below a `vmap`, the mapped axis is one more axis of rows."""
-    stacked = for_ensemble(network, tuple(mapped))
-    read = {at for stage in network.stages for at in stage.reads if at < network.tensors}
-    rank = max(tensors[at].dim() - mapped[at] for at in read)
-    if stacked is None or needs_gradients(tensors) or (rank < 2 and any(mapped[network.inputs :])):
-        return None
-    aligned = [
-        each[(slice(None), *[None] * (rank + 1 - each.dim()))] if flag else each
-        for each, flag in zip(tensors, mapped, strict=True)
-    ]
-    return [(y, y.dim() > rank) for y in _serve(stacked, aligned, None)]
-
-
 def _serve_unusual(network: Network, tensors: Sequence[Tensor], chain: Chain | None) -> Sequence[Tensor]:
     """Tracing, transforms, and tensors that are not plain."""
     # For these tracers a size is not a number.
@@ -204,7 +188,7 @@ def _serve_unusual(network: Network, tensors: Sequence[Tensor], chain: Chain | N
         and PLAIN.issuperset(map(type, tensors))
         and (tensors[0].is_cuda or state.backend == "triton")
     ):
-        outputs = below_vmap(partial(_serve_ensemble, network), tensors)
+        outputs = below_vmap(partial(serve_ensemble, partial(_serve, chain=None), network), tensors)
         if outputs is not None:
             return outputs
     reason = _why_no_operator(tensors)

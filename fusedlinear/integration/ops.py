@@ -17,6 +17,7 @@ from fusedlinear.planning.problem import H100
 from fusedlinear.runtime import backward, torch_ops
 from fusedlinear.runtime.checks import compute_dtype
 from fusedlinear.runtime.forward import choose_forward
+from fusedlinear.runtime.geometry import output_format
 from fusedlinear.runtime.private import below_autograd, copies, show_flop_counters
 from fusedlinear.runtime.routes import lookup
 from fusedlinear.runtime.settings import state
@@ -47,24 +48,29 @@ torch.library.define(
 )
 
 
+def _as_results(network: Network, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    """An operator's results have the strides that a tracer was told, and share no memory with anything."""
+    results = []
+    for at, y in zip(network.outputs, outputs, strict=True):
+        memory_format = output_format(network, tensors[0]) if y.dim() == 4 else torch.contiguous_format
+        is_view = network.stages[at - network.tensors].op.is_view
+        results.append(
+            y.clone(memory_format=memory_format) if is_view else y.contiguous(memory_format=memory_format)
+        )
+    return results
+
+
 def _network(tensors: list[Tensor], text: str, autocast: torch.dtype | None) -> list[Tensor]:
     network = Network.from_json(text)
     with _autocast(tensors, autocast):
-        outputs = lookup(choose_forward, (state.backend, network), tensors, network.inputs).run(tensors)
-    # An operator's results are dense, and share no memory with its arguments or with each other.
-    return [
-        y.clone(memory_format=torch.contiguous_format)
-        if network.stages[at - network.tensors].op.is_view
-        else y.contiguous()
-        for at, y in zip(network.outputs, outputs, strict=True)
-    ]
+        outputs = lookup(choose_forward, (state.backend, network), tensors, network.inputs or 1).run(tensors)
+    return _as_results(network, tensors, outputs)
 
 
 def _plain_network(tensors: list[Tensor], text: str, autocast: torch.dtype | None) -> list[Tensor]:
+    network = Network.from_json(text)
     with _autocast(tensors, autocast):
-        return [
-            y.clone(memory_format=torch.contiguous_format) for y in twin(Network.from_json(text))(tensors)
-        ]
+        return _as_results(network, tensors, twin(network)(tensors))
 
 
 torch.library.register_kernel("fusedlinear::network", None, _network)
@@ -137,9 +143,10 @@ def _(tensors: list[Tensor], text: str, autocast: torch.dtype | None) -> list[Te
     if not autograd.needs_gradients(tensors):
         with below_autograd():
             return torch.ops.fusedlinear.network.default(tensors, text, autocast)
+    network = Network.from_json(text)
     with _autocast(tensors, autocast):
         # As for an H100. On a GPU that cannot hold such a chain, its backward operator runs torch ops.
-        return [y.contiguous() for y in training.in_nodes(Network.from_json(text), H100, _node)(tensors)]
+        return _as_results(network, tensors, training.in_nodes(network, H100, _node)(tensors))
 
 
 # A chain by its fields, which Dynamo can trace where it could not trace the making of a network.

@@ -121,7 +121,8 @@ def _choose_node(backend: str, chain: Chain, facts: Device, tensors: Sequence[Te
     node = Node(backend, chain, route.run, HigherDerivatives())
 
     def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        # A higher derivative would recompute the chain in torch ops, so a model that takes them starts with those.
+        # A higher derivative would recompute a chain in torch ops, and find weight gradients that nobody asked
+        # for, so a model that takes them starts with torch ops.
         # Activation checkpointing needs the recomputed forward pass to save what the first one did.
         if node.higher_derivatives.were_taken and not has_saved_tensor_hooks():
             return twin(plain)(tensors)

@@ -11,6 +11,7 @@ from fusedlinear.network.activations import TABLE
 from fusedlinear.network.chain import PRODUCT, Chain, network_of
 from fusedlinear.network.graph import Network
 from fusedlinear.network.stages import Elementwise, Linear, Op, Reduce
+from fusedlinear.network.stages.base import TorchForm
 from fusedlinear.network.twin import form_in, in_dtype
 
 ACCUMULATOR_ROUNDINGS = 4  # without them torch fails against itself with its sums reordered
@@ -38,11 +39,21 @@ def _carried(op: Op, axis: int, operands: list[Tensor], sizes: list[Tensor]) -> 
     return total
 
 
+def _summed(op: Op, form: TorchForm, x: Tensor, result: Tensor) -> Tensor | float:
+    """The size of what a reduction's own accumulator adds up."""
+    if not isinstance(op, Reduce):
+        return 0.0
+    if op.name in ("sum", "mean"):
+        return form(x.abs())
+    return result if op.name in ("norm", "var", "std") else 0.0  # their terms are all positive
+
+
 def magnitudes(network: Network, tensors: Sequence[Tensor]) -> list[Tensor]:
     """For each output, `|x| @ |W|.T + |b|` of the last layer before it, carried through the stages after that.
 
     That is the size of what its accumulator adds up. In float64 torch is the reference, and its error cannot
-    stand for that of the earlier layers. There their sums are carried along too.
+    stand for that of the earlier layers. There their sums are carried along too, with the size of each
+    formula's intermediate results.
     """
     carries = tensors[0].dtype == torch.float64
     values = [in_dtype(tensor.detach(), torch.float64) for tensor in tensors]
@@ -54,7 +65,10 @@ def magnitudes(network: Network, tensors: Sequence[Tensor]) -> list[Tensor]:
             x, *others = map(torch.abs, operands)
             sizes.append(form(x + sizes[reads[0]] if carries else x, *others))
         else:
-            sizes.append(_carried(op, network.axis, operands, [sizes[at] for at in reads]))
+            carried = _carried(op, network.axis, operands, [sizes[at] for at in reads])
+            if carries and isinstance(op, Elementwise) and not op.activation and op != PRODUCT:
+                carried = carried + values[-1].double().abs()
+            sizes.append(carried + _summed(op, form, operands[0], values[-1]))
     return [sizes[at] for at in network.outputs]
 
 

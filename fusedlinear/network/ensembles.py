@@ -5,41 +5,45 @@ from __future__ import annotations
 import functools
 
 from fusedlinear.network.graph import Network, Stage
-from fusedlinear.network.stages import PARAM, READ, Elementwise, Linear, Reduce
+from fusedlinear.network.stages import PARAM, READ, Elementwise, Join, Linear, Op, Reduce
 
 ADD, MULTIPLY = Elementwise("add", (READ, READ)), Elementwise("mul", (READ, READ))
 
 
 @functools.lru_cache(maxsize=1024)
 def for_ensemble(network: Network, mapped: tuple[bool, ...]) -> Network | None:
-    """`network` where each `mapped` tensor has the members along a first axis, or None if it has no such form.
+    """`network` where inputs and `mapped` tensors have the members along a first axis, if it has that form.
 
     torch's layers and norms take no stack of vectors, so those become stages of their own.
     """
-    if network.axis != -1:
-        return None
+    members = {at for at, is_mapped in enumerate(mapped) if is_mapped or at < network.inputs}
     stages: list[Stage] = []
     number = list(range(network.tensors))
 
-    def add(*stage: object) -> int:
-        stages.append(Stage(*stage))  # type: ignore[arg-type]
+    def add(op: Op, *reads: int, params: tuple[int, ...] = ()) -> int:
+        stages.append(Stage(op, reads, params))
         return network.tensors + len(stages) - 1
 
-    for op, reads, params in network.stages:
-        reads = tuple(number[at] for at in reads)
+    if network.axis != -1:
+        return None
+    for op, own_reads, params in network.stages:
+        if isinstance(op, Join) and any(members.isdisjoint(network.ancestors(at)) for at in own_reads):
+            return None  # `torch.cat` does not broadcast
+        reads = [number[at] for at in own_reads]
         if isinstance(op, Elementwise) and params:  # these tell the features' axis by the rank
             return None
-        if not any(mapped[at] for at in params):
-            value = add(op, reads, params)
+        if members.isdisjoint(params):
+            value = add(op, *reads, params=params)
         elif isinstance(op, Linear):
-            value = add(Linear(stacked=op.stacked or mapped[params[0]]), reads, params[:1])
-            value = add(ADD, (value, params[1])) if params[1:] else value
+            value = add(Linear(stacked=op.stacked or params[0] in members), *reads, params=params[:1])
+            for bias in params[1:]:
+                value = add(ADD, value, bias)
         elif isinstance(op, Reduce):
             value = add(
-                Reduce(op.name, tuple(None if each == PARAM else each for each in op.arguments)), reads
+                Reduce(op.name, tuple(None if each == PARAM else each for each in op.arguments)), *reads
             )
             vectors = iter(params)
             for argument, affine in zip(op.arguments[1:-1], (MULTIPLY, ADD), strict=False):
-                value = add(affine, (value, next(vectors))) if argument == PARAM else value
+                value = add(affine, value, next(vectors)) if argument == PARAM else value
         number.append(value)
     return Network.of(network.inputs, network.tensors, stages, [number[at] for at in network.outputs])

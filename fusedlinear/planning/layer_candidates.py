@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusedlinear.planning.costs import split_pays
 from fusedlinear.planning.plans import MOST_SCRATCH_BYTES, SMALLEST_K, LayerStep
-from fusedlinear.planning.problem import ALIGNMENT, BYTES, Device, Problem, cdiv, power_of_two
+from fusedlinear.planning.problem import Device, Problem, cdiv, power_of_two
 from fusedlinear.planning.resources import has_warpgroups, loads_wide, shared_bytes
 
 FEW_ROWS = 32  # up to here a layer is bound by reading its weight
@@ -22,6 +22,7 @@ def _tma_fits(problem: Problem) -> bool:
     weights = [problem.layouts[each.weight] for each in problem.products]
     return (
         not problem.has_prologue
+        and problem.dtypes[problem.products[0].read] == problem.dtype  # autocast may have left it as it was
         and problem.layouts[problem.products[0].read].lines_aligned(1)
         and (
             all(weight.lines_aligned(1) for weight in weights)
@@ -34,10 +35,11 @@ def _layer_shapes(problem: Problem, device: Device, thorough: bool) -> Iterator[
     """Tiles for one weight of any size. They are few, because each is a compile."""
     rows, layer = problem.rows, problem.products[0]
     k, n = layer.inputs, layer.outputs
-    tma = device.capability >= 90 and n * BYTES[problem.dtype] % ALIGNMENT == 0 and n >= 64
+    tma = device.capability >= 90 and n >= 64
     tma &= rows <= MOST_TMA_ROWS and rows * k * n >= TMA_FROM
     tma &= problem.shape is None and len(problem.network.outputs) <= MOST_TMA_OUTPUTS
     tma &= all(problem.dtypes[at] != "bool" for at in problem.network.outputs)
+    tma &= all(problem.result_layout(at).lines_aligned(1) for at in problem.network.outputs)
     short = 16 if rows <= 16 else 32
 
     if problem.dtype == "float64":

@@ -19,6 +19,7 @@ from fusedlinear.planning.plans import ChainStep, Plan, Step, TorchStep, describ
 from fusedlinear.planning.problem import Device, Problem
 from fusedlinear.planning.resources import registers
 from fusedlinear.runtime import cpu, torch_ops
+from fusedlinear.runtime.geometry import output_format
 from fusedlinear.runtime.private import any_autocast
 from fusedlinear.runtime.problems import ScatteredRows, Unfit, has_plain_rows, is_aligned, problem_of
 from fusedlinear.runtime.routes import Route, by_exact_shapes, joined, torch_route
@@ -56,7 +57,7 @@ class Builder:
     def route(self, problem: Problem, plan: Plan, tensors: Sequence[Tensor]) -> Route:
         if len(plan) == 1:
             return self._step_route(problem, plan[0].step, tensors)
-        series = _Series(problem, plan, self.section_route)
+        series = _Series(problem, plan, self.section_route, output_format(problem.network, tensors[0]))
         return Route(series.run, series.describe)
 
     def section_route(self, planned: Problem, step: Step, tensors: Sequence[Tensor]) -> Route:
@@ -92,23 +93,28 @@ class Builder:
         )
 
 
-def _as_planned(tensor: Tensor) -> Tensor:
+def _as_planned(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
     """The next kernel is compiled for a dense and aligned result, which torch ops do not promise."""
-    return (
-        tensor
-        if tensor.is_contiguous() and is_aligned(tensor)
-        else tensor.clone(memory_format=torch.contiguous_format)
-    )
+    if tensor.dim() != 4:
+        memory_format = torch.contiguous_format
+    if tensor.is_contiguous(memory_format=memory_format) and is_aligned(tensor):
+        return tensor
+    return tensor.clone(memory_format=memory_format)
 
 
 class _Series:
     """Launches one after another. Each one's route is made when its tensors first exist."""
 
     def __init__(
-        self, problem: Problem, plan: Plan, build: Callable[[Problem, Step, Sequence[Tensor]], Route]
+        self,
+        problem: Problem,
+        plan: Plan,
+        build: Callable[[Problem, Step, Sequence[Tensor]], Route],
+        memory_format: torch.memory_format,
     ) -> None:
         self._problem, self._plan, self._build = problem, plan, build
         self._parts = [launch.part(problem) for launch in plan]
+        self._memory_format = memory_format
         self._routes: list[Route | None] = [None] * len(plan)
         last_use = {value: at for at, part in enumerate(self._parts) for value in part.tensors}
         kept = problem.network.outputs
@@ -130,7 +136,7 @@ class _Series:
             for value, result, is_passed_on in zip(
                 part.outputs, route.run(operands), self._passed_on[at], strict=True
             ):
-                values[value] = _as_planned(result) if is_passed_on else result
+                values[value] = _as_planned(result, self._memory_format) if is_passed_on else result
         return [values[each] for each in self._problem.network.outputs]
 
     def describe(self) -> tuple[str, str]:

@@ -108,7 +108,7 @@ if INTERPRETED:
 
     def _through_numpy(function):
         def apply(value, *constants):
-            result = value + 0.0
+            result = value * 1.0
             result.handle.data = function(result.handle.data, *[getattr(c, "value", c) for c in constants])
             return result
 

@@ -125,6 +125,7 @@ FUNCTIONS: dict[str, Function] = {
 
 # The powers that torch, too, computes without a logarithm.
 POWERS = {
+    1: Function(operator.pow, "{0}", 0),
     2: Function(operator.pow, "{0} * {0}", 1),
     3: Function(operator.pow, "{0} * {0} * {0}", 2),
     0.5: FUNCTIONS["sqrt"],

@@ -68,9 +68,11 @@ REDUCTIONS = {
     "sum": Reduction(_kept(torch.sum), "sum_and_squares", "{first}", 2),
     "mean": Reduction(_kept(torch.mean), "sum_and_squares", "{first} / {width}", 2),
     "norm": Reduction(_kept(torch.linalg.vector_norm), "sum_and_squares", "sqrt({second})", 2),
-    "var": Reduction(_spread(torch.var), "mean_and_variance", "{second} * {width} / ({width} - {1})", 5),
+    "var": Reduction(
+        _spread(torch.var), "mean_and_variance", "{second} * {width} / maximum({width} - {1}, 0.0)", 5
+    ),
     "std": Reduction(
-        _spread(torch.std), "mean_and_variance", "sqrt({second} * {width} / ({width} - {1}))", 5
+        _spread(torch.std), "mean_and_variance", "sqrt({second} * {width} / maximum({width} - {1}, 0.0))", 5
     ),
     "amax": Reduction(_kept(torch.amax), "largest_and_least", "{first}", 2),
     "amin": Reduction(_kept(torch.amin), "largest_and_least", "{second}", 2),

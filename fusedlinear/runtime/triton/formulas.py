@@ -183,6 +183,19 @@ class Formulas:
         is_hidden = all(kind is Linear for value in values for kind in self._readers(value))
         return "HIDDEN_BFLOAT16" if is_hidden and dtype == "bfloat16" else "HALF"
 
+    def _needs_rounded_quotient(self, values: Sequence[int]) -> bool:
+        """Triton's division may be two roundings off. A float32 output shows that, and so does floor(41 / 41)."""
+        jumps = [
+            value
+            for value, (op, _, _) in self.network.numbered()
+            if isinstance(op, Elementwise) and op.on_device.jumps
+        ]
+        fine = [value for value in self.network.outputs if self.problem.dtypes[value] == "float32"]
+        is_seen = any(
+            value in fine or any(value in self.network.ancestors(at) for at in jumps) for value in values
+        )
+        return is_seen and self.problem.dtype != "float64"
+
     def _formula(self, values: Sequence[int], lanes: Lanes, loop: Loop | None) -> str:
         stages = {value: self.network.stages[value - self.network.tensors] for value in values}
         op: Elementwise | Reduce = stages[values[0]].op  # type: ignore[assignment]
@@ -204,6 +217,8 @@ class Formulas:
                 sources.append(
                     table if is_uniform else self.assign(self.constants, "numbers", f"{table}[None, :]")
                 )
+        if op.name == "div" and self._needs_rounded_quotient(values):
+            return f"tl.div_rn({sources[0]}, {sources[1]})"
         if not isinstance(op, Reduce):
             return op.on_device.formula.format(*sources, grade=self._grade(values))
         statistics, width = self.statistics(values[0]), self.problem.widths[stages[values[0]].reads[0]]
@@ -240,6 +255,10 @@ class Formulas:
             )
         else:
             name = self.load_rows(f"load({base}, {{down}}, {span}, {down}, {across})", loop)
+        if (
+            layout.dtype == "float64" and self.problem.dtype != "float64"
+        ):  # it has no axes, and promotes nothing
+            name = self.assign(self.place(loop), "number", f"{name}.to(tl.float32)")
         return Tile(name, is_wide=layout.dtype in ("float32", "float64"), has_zero_padding=True)
 
     def load_rows(self, source: str, loop: Loop | None) -> str:

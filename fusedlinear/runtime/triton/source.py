@@ -73,10 +73,12 @@ class Arguments:
         return self.matrix(self._slot(("tensor", at), "tensors", self.tensors, at), layout, fixed)
 
     def number(self, key: object, value: float) -> str:
-        """Triton passes a float in 32 bits, so float64 has its numbers compiled in."""
+        """Triton passes a float in 32 bits, and often rounds a literal so, which float64 has to avoid."""
+        if self._problem.dtype == "float64":
+            return f'tl.full((1, 1), float("{float(value)!r}"), tl.float64)'
         if not math.isfinite(value):
             return f'float("{value}")'
-        if value in (0, 1, -1) or self._problem.dtype == "float64":
+        if value in (0, 1, -1):
             return f"({float(value)!r})"
         return self._slot(key, "numbers", self.numbers, float(value))
 
