@@ -78,7 +78,7 @@ def form_of(plan):
 def assert_ran(form, call, full=False):
     """That a recorded call ran on the kernels alone, and in its form on the GPUs that FORMS knows."""
     assert call.route == "triton", call.plan
-    facts = device_facts(call.x.device)
+    facts = device_facts(call.tensors[0].device)
     if facts.name in HOPPERS:
         assert form_of(call.plan) == form.on_h100, call.plan
     elif facts.name in AMPERES and not full:

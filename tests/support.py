@@ -170,13 +170,13 @@ def assert_gradients_accurate(spec, x, params, wanted=None, grad=None, function=
 
 def device_facts(device):
     """Of the GPU that runs the kernels, whether it is real, emulated or the interpreter's stand-in."""
-    return kernel_device("triton", torch.ones(1, device=device), ())
+    return kernel_device("triton", [torch.ones(1, device=device)])
 
 
 def planned(spec, x, params, facts):
     """The text of the plan that the `triton` backend would take on that GPU. Nothing is compiled."""
-    problem = problem_of(spec, x, params)
-    return plans.describe(problem, planner.plan(problem, facts, True))
+    problem = problem_for(spec, x, params)
+    return plans.describe(problem, planner.plan(problem, facts, planner.Limits(kernels_only=True)))
 
 
 def problem_for(spec, x, params, keep_sums=False):
