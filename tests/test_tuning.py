@@ -11,7 +11,9 @@ from contextlib import closing
 
 import pytest
 import torch
-from fusedlinear.integration.dispatch import record
+from fusedlinear.integration.dispatch import record, run_network
+from fusedlinear.network.graph import Network, Stage
+from fusedlinear.network.stages import READ, Elementwise
 from torch import nn
 
 import fusedlinear as fl
@@ -20,10 +22,9 @@ from fusedlinear.planning.plans import describe
 from fusedlinear.planning.problem import H100
 from fusedlinear.runtime import routes
 from fusedlinear.runtime.forward import chosen_plan
-from fusedlinear.runtime.problems import problem_of
 from fusedlinear.tuning import search as tuning
 from fusedlinear.tuning import winners
-from support import ROOT, assert_accurate, make, python
+from support import ROOT, assert_accurate, make, problem_for, python
 
 pytestmark = pytest.mark.kernels
 
@@ -44,9 +45,10 @@ class Clock:
             route = build(problem, plan, facts, *rest, **keywords)
             self.problem, self.facts, self.plan = problem, facts, fastest(planner.short_list(problem, facts))
 
-            def run(x, params):
+            def run(tensors):
                 self.now += 0.5 if plan == self.plan else 1.0
-                return (route.run(x, params)[0] + (wrong and plan == self.plan),)
+                outputs = route.run(tensors)
+                return [*outputs[:-1], outputs[-1] + 1] if wrong and plan == self.plan else outputs
 
             return route._replace(run=run)
 
@@ -69,7 +71,7 @@ def _model(device):
 def _served(model, x):
     with torch.no_grad(), record() as calls:
         y = model(x)
-    assert_accurate(calls[0].spec, x, calls[0].params, y)
+    assert_accurate(make([8, 16, 4])[0], x, list(model.parameters()), y)
     return calls[0].plan
 
 
@@ -117,6 +119,82 @@ def test_the_model_and_the_random_state_stay_as_they_were(kernels, monkeypatch):
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
+class TwoHeads(nn.Module):
+    """Two inputs, a buffer with a leading axis, a norm, a join and two outputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("spread", torch.rand(1, 5) + 0.5)
+        self.body, self.norm = nn.Linear(8, 16), nn.LayerNorm(16)
+        self.mean, self.value = nn.Linear(16, 4), nn.Linear(16, 1)
+
+    def forward(self, state, action):
+        h = self.norm(self.body(torch.cat([state / self.spread.sqrt(), action], -1))).tanh()
+        return self.mean(h), self.value(h)
+
+
+class Members(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Parameter(torch.randn(3, 8, 16) / 3), nn.Parameter(torch.randn(3, 16, 4) / 4)
+
+    def forward(self, x):
+        return (x @ self.first).tanh() @ self.second
+
+
+# name: (the model, the shapes of its inputs, how `tune` names the problem)
+NETWORKS = {
+    "two heads": (TwoHeads, [(2, 300, 5), (2, 300, 3)], "8-16-4 + 16-1 float32, 600 rows"),
+    "an ensemble": (Members, [(20, 8)], "8-16-4 float32, 60 rows"),
+    "convolutions": (
+        lambda: nn.Sequential(nn.Conv1d(8, 16, 1), nn.GELU(), nn.Conv1d(16, 4, 1)),
+        [(2, 8, 20)],
+        "8-16-4 float32, 40 rows",
+    ),
+}
+
+
+@pytest.mark.parametrize(("build", "shapes", "name"), NETWORKS.values(), ids=NETWORKS)
+def test_any_network_is_tuned_and_its_winner_serves_it(kernels, monkeypatch, build, shapes, name):
+    plain, inputs = build().to(kernels.device), [torch.randn(each, device=kernels.device) for each in shapes]
+    model, clock = fl.fuse(copy.deepcopy(plain)), Clock(monkeypatch, _last_kernel_plan)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)  # no plan is left out
+        (winner,) = fl.tune(model, *inputs, clock=clock)
+    assert (winner.problem, winner.seconds) == (name, 0.5)
+    winners._loaded.clear()
+    assert winners.find(clock.problem, clock.facts) == clock.plan != planner.plan(clock.problem, clock.facts)
+    with torch.no_grad(), record() as calls:
+        torch.testing.assert_close(model(*inputs), plain(*inputs))
+    assert [call.plan for call in calls] == [winner.plan] == [describe(clock.problem, clock.plan)]
+
+
+def test_a_plan_that_is_wrong_in_its_last_output_alone_cannot_win(kernels, monkeypatch):
+    model, clock = fl.fuse(TwoHeads().to(kernels.device)), Clock(monkeypatch, _last_kernel_plan, wrong=True)
+    with pytest.warns(RuntimeWarning, match="tune leaves out"):
+        fl.tune(model, *(torch.zeros(9, width, device=kernels.device) for width in (5, 3)), clock=clock)
+    assert winners.find(clock.problem, clock.facts) != clock.plan
+
+
+def test_a_network_with_no_product_and_a_mask_for_a_result_is_tuned(kernels, monkeypatch):
+    network = Network.of(2, 2, [Stage(Elementwise("gt", (READ, READ)), (0, 1))], [2])
+    tensors = list(torch.randn(2, 40, 8, device=kernels.device))
+    clock = Clock(monkeypatch, _last_kernel_plan)
+    (winner,) = fl.tune(lambda: run_network(network, tensors), clock=clock)
+    assert (winner.problem, winner.seconds) == ("rowwise 8 bool, 40 rows", 0.5)
+    mask = tensors[0] > 0
+    assert tuning._fault(~mask, mask, mask, mask) == "320 of its truth values are wrong"
+
+
+def test_a_winner_is_served_as_it_was_timed_even_if_it_spills(kernels, monkeypatch):
+    monkeypatch.setattr("fusedlinear.runtime.triton.steps.spilled_bytes", lambda *_: 1000)
+    model, x = _model(kernels.device)
+    assert "chain" not in _served(model, x)
+    clock = Clock(monkeypatch, lambda plans: [each for each in plans if len(each) == 1][-1])
+    (winner,) = fl.tune(model, x, clock=clock)
+    assert _served(model, x) == winner.plan and winner.plan.startswith("chain of 2")
+
+
 def test_with_no_gpu_there_is_nothing_to_tune(capsys):
     assert fl.tune(*_model("cpu")) == []
     assert "nothing to tune" in capsys.readouterr().err
@@ -124,19 +202,19 @@ def test_with_no_gpu_there_is_nothing_to_tune(capsys):
 
 
 def _problem(width=8):
-    return problem_of(*make([width, 8], 64, dtype=torch.float16))
+    return problem_for(*make([width, 8], 64, dtype=torch.float16))
 
 
 def test_a_file_of_format_1_opens(monkeypatch):
     monkeypatch.setattr("fusedlinear.runtime.triton.driver.VERSION", "3.6.0")
     _write_format_1()
-    assert str(winners.find(_problem(), H100)[0]) == "tiled 64x16x16"
+    assert str(winners.find(_problem(), H100)[0].step) == "tiled 64x16x16"
     assert winners.find(_problem(16), H100) == planner.torch_plan(_problem(16))
 
 
 def _write_format_1(script=""):
     with closing(sqlite3.connect(winners.path())) as database:
-        database.executescript((ROOT / "tests/tuning-v1.sql").read_text() + script)
+        database.executescript((ROOT / "tests/stored/tuning-v1.sql").read_text() + script)
 
 
 def _warnings_of_a_find_and_two_keeps():
@@ -185,7 +263,19 @@ def test_a_folder_or_a_pipe_in_the_files_place_costs_one_warning(create):
     assert found is None and "not a regular file" in message
 
 
-@pytest.mark.parametrize("plan", ["NULL", "7", "x'ff'", "'[['", """replace(plan, '"m": 64', '"m": 63')"""])
+NO_PLANS = [
+    "NULL",
+    "7",
+    "x'ff'",
+    "'[['",
+    "'[]'",
+    """'[["ChainStep", {"depth": 1}]]'""",
+    """replace(plan, '"m": 64', '"m": 63')""",
+    """replace(plan, '"depth": 1', '"depth": 2')""",
+]
+
+
+@pytest.mark.parametrize("plan", NO_PLANS)
 def test_an_entry_that_is_no_legal_plan_is_passed_over_and_replaced(plan, monkeypatch):
     monkeypatch.setattr("fusedlinear.runtime.triton.driver.VERSION", "3.6.0")
     _write_format_1(f"UPDATE winners SET plan = {plan}")

@@ -23,7 +23,7 @@ import fusedlinear as fl
 from fusedlinear.integration import dispatch
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import describe
-from fusedlinear.runtime import torch_ops
+from fusedlinear.network.twin import twin
 from fusedlinear.timing import graph_seconds
 from fusedlinear.tuning import search as tuning
 from fusedlinear_bench import ahead, contenders, suites, timing, workload
@@ -40,12 +40,12 @@ SLOWER_SHARE, SLOWER_SECONDS = 0.05, 3e-6
 
 def audit(task: tuning.Task, device: Cpu) -> dict[str, Any]:
     """The wall time of each right plan, and of the whole public call and of eager."""
-    problem, spec = task.problem, task.problem.spec
-    plans = {plan: partial(route.run, task.x, task.params) for plan, route in tuning.right_plans(task)}
+    problem, network = task.problem, task.problem.network
+    plans = {plan: partial(route.run, task.tensors) for plan, route in tuning.right_plans(task)}
     calls: dict[Any, workload.Call] = {
         **plans,
-        "fused": partial(dispatch.run, spec, task.x, task.params),
-        "eager": partial(torch_ops.forward, spec, task.x, task.params),
+        "fused": partial(dispatch.run_network, network, task.tensors),
+        "eager": partial(twin(network), task.tensors),
     }
     calls["fused"]()
     timers = {key: timing.wall_timer(call, device, SECONDS) for key, call in calls.items()}
@@ -58,7 +58,7 @@ def audit(task: tuning.Task, device: Cpu) -> dict[str, Any]:
             "picked": plan == pick,
             "estimate": planner.estimate(problem, plan, task.facts) / 1e6,
             "wall": wall[plan],
-            "device": graph_seconds([call] * GRAPH_CALLS)() if task.x.is_cuda else None,
+            "device": graph_seconds([call] * GRAPH_CALLS)() if task.device.type == "cuda" else None,
         }
         for plan, call in plans.items()
     ]
@@ -94,7 +94,7 @@ def run(cases: Sequence[Case], device: Cpu, out: Path, seconds: float) -> list[d
         if time.monotonic() > deadline:
             break
         built = workload.build(case, device.device)
-        for task in tuning.tasks(contenders.fused(built), built.x):
+        for task in tuning.tasks(contenders.fused(built), *built.inputs):
             try:
                 with torch.no_grad():
                     row = audit(task, device)
@@ -121,7 +121,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     end = time.monotonic() + options.seconds
     if torch.cuda.is_available():
-        names = ("chains", "layers", "latency", "wide-models", "gated")
+        names = ("chains", "layers", "latency", "wide-models", "gated", "research")
         listed = [case for name in names for case in suites.suite(name)]
         # In turn, so that a run that is cut off has seen both kinds.
         cases = [

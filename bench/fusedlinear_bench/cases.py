@@ -10,6 +10,7 @@ from fusedlinear.network.chain import Chain
 DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 MODES = ("infer", "train")
 BUILT_IN = "fusedlinear_bench.models:"
+RESEARCH = "research/"  # before a name in research_models.MODELS; no module's name has a slash
 
 
 def activation_of(text: str) -> Activation:
@@ -31,13 +32,18 @@ class Case:
     mode: str = "infer"
     bias: bool = True
     gated: bool = False
-    model: str | None = None  # package.module:factory; it stands in for the widths and activations
+    model: str | None = None  # package.module:factory or research/name; it stands in for the widths
     input_shape: tuple[int, ...] = ()  # of one row of the model's input
     vocab: int | None = None  # the model takes token ids below this
 
     @property
     def train(self) -> bool:
         return self.mode == "train"
+
+    @property
+    def research_name(self) -> str | None:
+        """Of a research model, which makes its own inputs."""
+        return self.model.removeprefix(RESEARCH) if self.model and self.model.startswith(RESEARCH) else None
 
     @property
     def activations(self) -> tuple[Activation, ...]:
@@ -55,7 +61,9 @@ class Case:
     @property
     def workload(self) -> str:
         """Everything but the row count, in a few words."""
-        if self.model:
+        if self.research_name:
+            words = [self.research_name]
+        elif self.model:
             words = [self.model.removeprefix(BUILT_IN), "x".join(map(str, self.input_shape))]
             words += [f"vocab {self.vocab}"] * bool(self.vocab)
         else:

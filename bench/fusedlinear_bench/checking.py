@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlinear.accuracy import magnitude, violation
-from fusedlinear_bench.workload import Call, Workload, random_input, tensors
+from fusedlinear_bench.workload import Call, Workload, copied, random_inputs, tensors
 
 SAMPLE_ROWS, EDGE_ROWS = 512, 32
 STEADY_ELEMENTS, MOST_EXTRA_BATCHES = 256, 32  # torch's worst error over a handful of elements is luck
@@ -68,11 +67,11 @@ class Reference:
     def __init__(self, workload: Workload) -> None:
         case, self.workload = workload.case, workload
         # A model's rows may depend on each other, so all of them are checked.
-        self.rows = ... if case.model else sample_rows(case.rows).to(workload.x.device)
+        self.rows = ... if case.model else sample_rows(case.rows).to(workload.inputs[0].device)
         self.double = Workload(
             case,
-            copy.deepcopy(workload.model).double(),
-            _double(workload.x[self.rows]),
+            copied(workload.model).double(),
+            tuple(_double(each[self.rows]) for each in workload.inputs),
             [cotangent[self.rows].double() for cotangent in workload.cotangents],
         )
         self.eager, self.exact = self._run(workload.call(workload.model)), self._nudged(0)
@@ -148,26 +147,28 @@ class Reference:
         case, model = self.workload.case, self.double.model
         if case.model or (case.gated and len(case.widths) > 2):  # no one call describes these
             return torch.full_like(self.exact.output, _rms(self.exact.output.nan_to_num(0, 0, 0)))
-        return magnitude(case.spec, self.double.x, list(model.parameters())).flatten()
+        return magnitude(case.spec, self.double.inputs[0], list(model.parameters())).flatten()
 
     @torch.no_grad()
     def _extra_batches(self) -> tuple[Tensor, Tensor]:
         """Eager's and float64's results on more inputs, from which to learn torch's worst error."""
         eager, exact = [self.eager.output[:0]], [self.exact.output[:0]]
         for _ in range(min(MOST_EXTRA_BATCHES, STEADY_ELEMENTS // max(1, self.exact.output.numel()))):
-            x = random_input(self.workload.case, self.workload.x.device)
-            eager += tensors(self.workload.model(x))
-            exact += tensors(self.double.model(_double(x)))
+            inputs = random_inputs(self.workload.case, self.workload.inputs[0].device)
+            eager += tensors(self.workload.model(*inputs))
+            exact += tensors(self.double.model(*map(_double, inputs)))
         return _flat(eager), _flat(exact)
 
     def _nudged(self, nudge: float) -> Result:
         """The float64 result with every layer's sums raised by `nudge` times their typical size."""
+
+        def raised(layer: nn.Module, x: object, z: Tensor) -> Tensor:
+            return z + nudge * z.detach().square().mean().sqrt()  # no Python number, which vmap cannot give
+
         with ExitStack() as hooks:
             for layer in self.double.model.modules():
                 if nudge and isinstance(layer, nn.Linear):
-                    hooks.enter_context(
-                        layer.register_forward_hook(lambda _, x, z: z + nudge * _rms(z.detach()))
-                    )
+                    hooks.enter_context(layer.register_forward_hook(raised))
             return self._result(self.double.call(self.double.model), ...)
 
     def _run(self, call: Call) -> Result:

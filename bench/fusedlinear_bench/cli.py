@@ -53,8 +53,9 @@ def _suites(arguments: argparse.Namespace, console: Console) -> int:
             cases = [[case.workload, str(case.rows)] for case in suites.suite(name, kind)]
             console.print(report.table([heading, "rows"], cases, left=[heading]), "", sep="\n")
         return 0
+    means = {name: f"{label(each)} on geometric mean" for name, each in suites.MEAN_TARGETS["cuda"].items()}
     lines = [
-        [name, str(len(listed)), ", ".join(map(label, listed[0].targets))]
+        [name, str(len(listed)), means.get(name) or ", ".join(map(label, listed[0].targets))]
         for name, listed in suites.SUITES.items()
     ]
     console.print(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +14,7 @@ import fusedlinear as fl
 from fusedlinear.runtime.private import addmm_activation
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.devices import Cpu, Cuda
-from fusedlinear_bench.workload import Call, Gated, Workload
+from fusedlinear_bench.workload import Call, Gated, Workload, copied
 
 OUR_NAMES = OURS, OURS_CAPTURED = "fused", "fused-graph"
 CAPTURED = ("graph", OURS_CAPTURED)
@@ -81,8 +80,7 @@ def fused(workload: Workload) -> nn.Module:
     """The library's form of the workload, holding the same Parameter objects."""
     case, plain = workload.case, workload.model
     if case.model:
-        shared = {id(tensor): tensor for tensor in (*plain.parameters(), *plain.buffers())}
-        return fl.fuse(copy.deepcopy(plain, shared))
+        return fl.fuse(copied(plain, shared=[*plain.parameters(), *plain.buffers()]))
     if isinstance(plain, Gated):
         return FusedGated(plain, case)
     *hidden, last = case.activations
@@ -143,7 +141,7 @@ def compiling(device: Cpu) -> Iterator[None]:
 
 
 def make(name: str, workload: Workload, device: Cpu) -> Call:
-    forward: Callable[[Tensor], Any] = workload.model
+    forward: Callable[..., Any] = workload.model
     if name in OUR_NAMES:
         forward = fused(workload)
     elif name == "cublaslt":

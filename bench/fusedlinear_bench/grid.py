@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from fusedlinear_bench.cases import Case
+from fusedlinear_bench.cases import RESEARCH, Case
 from fusedlinear_bench.errors import UsageError, describe
 from fusedlinear_bench.options import GRID, flag
 from fusedlinear_bench.suites import suite
@@ -41,15 +41,26 @@ def is_default(options: Options) -> bool:
     )
 
 
+def _research_case(model: str) -> Case:
+    known = {case.model: case for case in suite("research-float32")}
+    if model not in known:
+        raise UsageError(f"--model {model}: no such research model; `fusedlinear-bench suites research` lists them")
+    return known[model]
+
+
 def _blocks(grid: Options, kind: str) -> list[Block]:
     def axes(*keys: str) -> dict[str, list[Any]]:
         return {key: grid[key] if GRID[key].many else [grid[key]] for key in keys if key in grid}
 
-    if "model" in grid and "input_shape" not in grid:
+    research = [name for name in grid.get("model", ()) if name.startswith(RESEARCH)]
+    factories = [name for name in grid.get("model", ()) if name not in research]
+    if factories and "input_shape" not in grid:
         raise UsageError("--model needs --input-shape: the shape of one row, as in 3,32,32")
     for key in grid:
         if key in MODEL_KEYS and "model" not in grid:
             raise UsageError(f"{flag(key)} needs --model")
+        if key in MODEL_KEYS and not factories:
+            raise UsageError(f"{flag(key)} does not apply to a research model, which makes its own inputs")
         if key in LAYER_KEYS and grid.keys() & set(SOURCES) == {"model"}:
             raise UsageError(f"{flag(key)} does not apply to --model")
 
@@ -60,10 +71,8 @@ def _blocks(grid: Options, kind: str) -> list[Block]:
         ([case for case in listed if not case.model], common | axes(*LAYER_KEYS)),
         ([case for case in listed if case.model], common),
         ([Case(1, widths) for widths in grid.get("widths", ())], rows | common | axes(*LAYER_KEYS)),
-        (
-            [Case(1, model=name) for name in grid.get("model", ())],
-            rows | common | axes(*MODEL_KEYS),
-        ),
+        ([Case(1, model=name) for name in factories], rows | common | axes(*MODEL_KEYS)),
+        ([_research_case(name) for name in research], common),
     ]
 
 
@@ -99,6 +108,6 @@ def expand(options: Options, kind: str) -> list[Case]:
         keys = sorted(axes, key=lambda key: key == "rows")
         for base, *values in product(bases, *(axes[key] for key in keys)):
             cases.append(_settled(replace(base, **dict(zip(keys, values, strict=True)))))
-    for name in {case.model for case in cases if case.model}:
+    for name in {case.model for case in cases if case.model and not case.research_name}:
         _check_factory(name)
     return list(dict.fromkeys(cases))

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from fusedlinear_bench.contenders import OUR_NAMES, OURS
 from fusedlinear_bench.results import OK, OUT_OF_MEMORY, SKIPPED, Results, Row, Timing
-from fusedlinear_bench.scoring import is_loss, summarise
+from fusedlinear_bench.scoring import is_loss, mean_outcomes, summarise
 
 MOST_TABLE_ROWS = 500
 NOISY = 0.25
@@ -206,6 +206,9 @@ def show(results: Results, console: Console) -> None:
     if lines:
         columns = ["against", "geometric mean", "losses", "worst", "worst row"]
         console.print("", table(columns, lines, left=["worst row"]), sep="\n")
+    for outcome in mean_outcomes(rows, results.machine.kind):
+        verdict = {True: "met", False: "missed", None: "open"}[outcome.met]
+        console.print(f"Target for {outcome.target}: {verdict} at {outcome.measured:.2f}x.")
     counts = ", ".join(f"{count} {status}" for status, count in Counter(row.status for row in rows).items())
     console.print(f"\nRows: {counts or 'none'}. Peers timed: {', '.join(peers) or 'none'}.")
     if results.machine.kind == "cuda" and "H100" not in results.machine.device:

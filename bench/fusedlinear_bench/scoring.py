@@ -9,10 +9,10 @@ from typing import Any
 from fusedlinear_bench.contenders import OURS, OURS_CAPTURED, RIVALS, lineup, unfit
 from fusedlinear_bench.devices import Cpu
 from fusedlinear_bench.results import CLOCKS, OK, Outcome, Row
-from fusedlinear_bench.suites import TARGETS, Target
+from fusedlinear_bench.suites import MEAN_TARGETS, TARGETS, Target, suite
 
 LEVEL_SHARE, LEVEL_SECONDS = 0.05, 3e-6  # "never slower" allows the larger of these
-FIRST_CALL_SECONDS = {"layer": 2, "chain": 5}
+FIRST_CALL_SECONDS = {"layer": 2, "chain": 5, "nerf": 8}
 
 
 def _median(row: Row, name: str, clock: str) -> float | None:
@@ -76,9 +76,26 @@ def score(row: Row, device: Cpu, backend: str, ceilings: Mapping[str, float]) ->
         level = times["wall"] <= eager + max(LEVEL_SHARE * eager, LEVEL_SECONDS)
         row.targets.append(Outcome("never slower than eager (wall)", eager / times["wall"], level))
     first = row.entry(OURS).first_call_seconds
-    if targets and device.kind == "cuda" and not row.case.train and first is not None:
-        limit = FIRST_CALL_SECONDS["layer" if len(row.case.widths) == 2 else "chain"]
+    kind = ("layer" if len(row.case.widths) == 2 else "chain") if targets else row.case.research_name
+    limit = FIRST_CALL_SECONDS.get(kind or "")
+    if limit and device.kind == "cuda" and not row.case.train and first is not None:
         row.targets.append(Outcome(f"first call under {limit} s", first, first < limit))
+
+
+def mean_outcomes(rows: Sequence[Row], kind: str) -> list[Outcome]:
+    """For each suite that has a target for its geometric mean, and whose every case is among `rows`."""
+    by_case, outcomes = {row.case: row for row in rows}, []
+    for name, target in MEAN_TARGETS.get(kind, {}).items():
+        members = [by_case[case] for case in suite(name, kind) if case in by_case]
+        ratios = [ratio for row in members if (ratio := row.speedup(target.against, target.clock))]
+        if len(ratios) < len(suite(name, kind)):
+            continue
+        mean = statistics.geometric_mean(ratios)
+        met: bool | None = mean >= target.goal
+        if met and target.against == "best" and not all(row.speedup("compile", target.clock) for row in members):
+            met = None
+        outcomes.append(Outcome(f"{name}: {label(target)} on geometric mean", mean, met))
+    return outcomes
 
 
 def is_loss(ratio: float) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from fusedlinear_bench.cases import BUILT_IN, Case
+from fusedlinear_bench.cases import BUILT_IN, RESEARCH, Case
+from fusedlinear_bench.research_models import MODELS
 
 
 class Target(NamedTuple):
@@ -33,6 +35,18 @@ def _float32(widths: str, *rows: int, **fields: Any) -> list[Case]:
 
 def _model(name: str, shape: tuple[int, ...], *rows: int, dtype: str = "float32") -> list[Case]:
     return [Case(count, model=BUILT_IN + name, input_shape=shape, dtype=dtype) for count in rows]
+
+
+def _research(dtype: str) -> list[Case]:
+    """Each research model at its field's usual batch."""
+    return [
+        Case(inspect.signature(model.make_inputs).parameters["rows"].default, model=RESEARCH + name, dtype=dtype)
+        for name, model in MODELS.items()
+    ]
+
+
+def _in_float32(cases: list[Case]) -> list[Case]:
+    return [replace(case, dtype="float32") for case in cases]
 
 
 def _aim(cases: list[Case], clock: str = "device", **goals: float) -> list[Listed]:
@@ -61,15 +75,18 @@ NARROW = [
     *_cases("3-10-5-1", 2**22, activation="sigmoid"),
 ]
 WIDE_128 = _cases("64-128-128-128-16", 2**20)
+WIDE_256 = _cases("63-256-256-256-256-4", 2**18) + _cases("2-256-256-256-256-1", 2**18, activation="sin:30")
 
 SUITES: dict[str, list[Listed]] = {
-    "narrow": _aim(NARROW, best=3, eager=5),
-    "narrow-float32": _aim([replace(case, dtype="float32") for case in NARROW], best=2),
-    "mlp-128": _aim(WIDE_128, best=2, eager=3),
+    "narrow": _aim(NARROW, best=5, eager=5),
+    "narrow-float32": _aim(_in_float32(NARROW), best=3),
+    "mlp-128": _aim(WIDE_128, best=3.5, eager=3),
+    "mlp-128-float32": _aim(_in_float32(WIDE_128), best=2),
     "wide-input": _aim(_cases("384-128-128-128", 2**17), best=1.6),
-    "mlp-256": _aim(
-        _cases("63-256-256-256-256-4", 2**18) + _cases("2-256-256-256-256-1", 2**18, activation="sin:30"),
-        best=1.5,
+    "mlp-256": _aim(WIDE_256, best=2),
+    "mlp-256-float32": _aim(_in_float32(WIDE_256), best=2),
+    "wide-hidden": _aim(
+        _cases("48-512-256-128-12", 2**18, activation="elu") + _cases("96-384-96", 2**18, activation="gelu"), best=2
     ),
     "latency": _aim(
         _float32("17-64-64-6", 1, 64, activation="tanh")
@@ -117,6 +134,8 @@ SUITES: dict[str, list[Listed]] = {
         + _model("lenet", (1, 32, 32), 256)
         + _model("DecoderBlock", (128, 512), 8, dtype="bfloat16")
     ),
+    "research": _aim(_research("bfloat16")),
+    "research-float32": _aim(_research("float32")),
     "random": _aim(random_cases(40)),
     "scaling": _aim(_float32("32-64-64-64-16", 10**4, 10**5, 10**6)),
     "cpu": _aim(
@@ -128,7 +147,7 @@ SUITES: dict[str, list[Listed]] = {
 }
 
 GROUPS = {
-    "chains": ("narrow", "narrow-float32", "mlp-128", "wide-input", "mlp-256"),
+    "chains": ("narrow", "narrow-float32", "mlp-128", "mlp-128-float32", "wide-input", "mlp-256", "mlp-256-float32", "wide-hidden"),
     "layers": ("memory-bound", "compute-bound", "float32", "few-rows"),
     "all": tuple(SUITES),
 }
@@ -176,6 +195,11 @@ TARGETS: dict[str, dict[Case, tuple[Target, ...]]] = {
         case: (Target(3, "eager", "wall"), Target(2, "compile", "wall"))
         for case, _ in SUITES["narrow"] + SUITES["narrow-float32"] + SUITES["cpu"][:1]
     },
+}
+# Targets for the geometric mean over a whole suite, by the kind of device.
+MEAN_TARGETS: dict[str, dict[str, Target]] = {
+    "cuda": dict.fromkeys(("research", "research-float32"), Target(2, "best", "wall")),
+    "cpu": {"default": Target(1.5, "eager", "wall")},
 }
 
 

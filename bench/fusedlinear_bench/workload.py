@@ -6,7 +6,7 @@ import copy
 import math
 import pkgutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from fusedlinear.activations import IDENTITY, Activation
 from fusedlinear_bench.cases import Case
+from fusedlinear_bench.research_models import MODELS
 
 Call = Callable[[], Any]
 
@@ -49,17 +50,17 @@ class Workload:
 
     case: Case
     model: nn.Module
-    x: Tensor
+    inputs: tuple[Tensor, ...]
     cotangents: list[Tensor]  # a gradient for each output, in train mode
 
-    def call(self, forward: Callable[[Tensor], Any]) -> Call:
+    def call(self, forward: Callable[..., Any]) -> Call:
         """What is timed: `forward`, which must use `model`'s parameters, and in train mode its backward."""
         if not self.case.train:
-            return partial(forward, self.x)
+            return partial(forward, *self.inputs)
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
         def step() -> tuple[list[Tensor], tuple[Tensor | None, ...]]:
-            outputs = tensors(forward(self.x))
+            outputs = tensors(forward(*self.inputs))
             live = [pair for pair in zip(outputs, self.cotangents, strict=True) if pair[0].requires_grad]
             gradients = torch.autograd.grad(
                 [y for y, _ in live], parameters, [cotangent for _, cotangent in live], allow_unused=True
@@ -71,11 +72,11 @@ class Workload:
 
     def clone(self) -> Workload:
         """The same values at other addresses."""
-        return copy.deepcopy(self)
+        return replace(copy.deepcopy(replace(self, model=nn.Identity())), model=copied(self.model))
 
     @property
     def operand_bytes(self) -> int:
-        return nbytes([self.x, *self.model.parameters(), *self.cotangents])
+        return nbytes([*self.inputs, *self.model.parameters(), *self.cotangents])
 
     def flops(self) -> int:
         """Operations in the matrix products of one call."""
@@ -88,6 +89,17 @@ class Workload:
             return counter.get_total_flops()
         first, *others = _weight_sizes(case)
         return 2 * case.rows * (2 * first + 3 * sum(others) if case.train else first + sum(others))
+
+
+def copied(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
+    """A deep copy that holds the `shared` tensors themselves."""
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in shared}
+    # weight_norm keeps its last result as an attribute, and deepcopy refuses a tensor that autograd made.
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    return copy.deepcopy(model, memo)
 
 
 def tensors(result: object) -> list[Tensor]:
@@ -107,6 +119,9 @@ def _weight_sizes(case: Case) -> list[int]:
 def bytes_needed(case: Case) -> int:
     """About what eager and the float64 check hold at their peak; of a model, only the input is known."""
     size = getattr(torch, case.dtype).itemsize
+    if case.research_name:
+        with torch.device("meta"):
+            return sum(each.numel() for each in MODELS[case.research_name].make_inputs(case.rows)) * (size + 8)
     if case.model:
         return case.rows * math.prod(case.input_shape) * (size + 8)
     inputs, *others = case.widths
@@ -115,11 +130,15 @@ def bytes_needed(case: Case) -> int:
     return case.rows * (inputs + live) * size + sum(_weight_sizes(case)) * (size + 8 * copies)
 
 
-def random_input(case: Case, device: torch.device) -> Tensor:
+def random_inputs(case: Case, device: torch.device) -> tuple[Tensor, ...]:
+    dtype = getattr(torch, case.dtype)
+    if case.research_name:
+        inputs = MODELS[case.research_name].make_inputs(case.rows)
+        return tuple(each.to(device, dtype if each.is_floating_point() else None) for each in inputs)
     shape = (case.rows, *(case.input_shape if case.model else case.widths[:1]))
     if case.vocab:
-        return torch.randint(case.vocab, shape, device=device)
-    return torch.randn(shape, device=device, dtype=getattr(torch, case.dtype))
+        return (torch.randint(case.vocab, shape, device=device),)
+    return (torch.randn(shape, device=device, dtype=dtype),)
 
 
 def _module(activation: Activation) -> nn.Module:
@@ -154,16 +173,17 @@ def _layers(case: Case, device: torch.device) -> nn.Module:
 def build(case: Case, device: torch.device) -> Workload:
     """Seeds torch, so that a case always has the same values. Models run in eval mode: dropout is off."""
     torch.manual_seed(0)
-    x = random_input(case, device)
+    inputs = random_inputs(case, device)
     if case.model:
-        model = pkgutil.resolve_name(case.model)()
+        factory = MODELS[case.research_name].build if case.research_name else pkgutil.resolve_name(case.model)
+        model = factory()
         if not isinstance(model, nn.Module):
             raise TypeError(f"{case.model} returned a {type(model).__name__}; expected an nn.Module")
         model = model.to(device, getattr(torch, case.dtype)).eval()
         with torch.no_grad():
-            outputs = tensors(model(x))
+            outputs = tensors(model(*inputs))
         if not outputs:
             raise TypeError(f"the model from {case.model} returned no floating-point tensor")
     else:
-        model, outputs = _layers(case, device), [x[:, :1].expand(-1, case.widths[-1])]
-    return Workload(case, model, x, [torch.randn_like(y) for y in outputs] if case.train else [])
+        model, outputs = _layers(case, device), [inputs[0][:, :1].expand(-1, case.widths[-1])]
+    return Workload(case, model, inputs, [torch.randn_like(y) for y in outputs] if case.train else [])

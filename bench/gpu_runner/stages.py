@@ -120,6 +120,7 @@ STAGES: dict[str, Stage] = {
         rehearsal_flags=("-k", "inference_mode"),
     ),
     "chains": Benchmark(weight=4, suites="chains,latency"),
+    "research": Benchmark(weight=4, suites="research,research-float32"),
     "layers": Benchmark(weight=3, suites="layers,gated"),
     "training": Benchmark(weight=2, suites="training"),
     "planner": Audit(weight=5),

@@ -146,6 +146,12 @@ def chosen_plan(backend: str, problem: Problem, facts: Device) -> Plan:
     return planner.plan(problem, facts, Limits(kernels_only=backend == "triton"))
 
 
+def plan_route(problem: Problem, plan: Plan, facts: Device, limits: Limits, tensors: Sequence[Tensor]) -> Route:
+    """Only the planner's own pick steps down if it spills. Any other plan is here because `tune` times it."""
+    steps_down = MOST_STEPS_DOWN if plan == planner.plan(problem, facts, limits) else 0
+    return Builder(facts, limits, steps_down).route(problem, plan, tensors)
+
+
 def with_dense_inputs(network: Network, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [each.contiguous() if at < network.inputs else each for at, each in enumerate(tensors)]
 
@@ -159,8 +165,8 @@ def _choose_for_shapes(backend: str, network: Network, facts: Device, tensors: S
             route = _choose_for_shapes(backend, network, facts, dense)
             return route._replace(run=lambda tensors: route.run(with_dense_inputs(network, tensors)))
         return torch_route(twin(network), refuse(backend, str(error)))
-    builder = Builder(facts, Limits(kernels_only=backend == "triton"))
-    return builder.route(problem, chosen_plan(backend, problem, facts), tensors)
+    limits = Limits(kernels_only=backend == "triton")
+    return plan_route(problem, chosen_plan(backend, problem, facts), facts, limits, tensors)
 
 
 def choose_forward(backend: str, network: Network, tensors: Sequence[Tensor]) -> Route:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from fusedlinear.planning.plans import Plan, describe
 from fusedlinear.planning.problem import Device, Problem
 from fusedlinear.runtime import routes
 from fusedlinear.runtime.checks import autocast_dtype
-from fusedlinear.runtime.forward import Builder, with_dense_inputs
+from fusedlinear.runtime.forward import plan_route, with_dense_inputs
 from fusedlinear.runtime.private import transformed
 from fusedlinear.runtime.problems import ScatteredRows, Unfit, problem_of
 from fusedlinear.runtime.settings import state, warn_once
@@ -34,6 +35,7 @@ ROUNDS = 5
 SAMPLE_SECONDS = 0.005
 MOST_CALLS = 200  # in a sample
 CHECKED_ROWS = 256  # at each end of a result
+MOST_FLIPPED = 0.01  # of a comparison's results, beyond torch's: those near a tie flip by rounding alone
 MARGIN = 0.98  # a plan must beat the planner's pick by more than the noise of its timing
 
 
@@ -42,6 +44,20 @@ class Winner(NamedTuple):
     plan: str
     seconds: float  # wall time of one call
     torch_seconds: float
+
+
+def _outline(problem: Problem) -> str:
+    """The widths of the layers. A layer that does not continue the one before it starts a new group."""
+    products = problem.products
+    if not products:
+        return f"rowwise {max(problem.widths)}"
+    if problem.is_one_layer:
+        return f"{products[0].inputs}-{products[0].outputs}" + (" gated" if len(products) == 2 else "")
+    text = f"{products[0].inputs}-{products[0].outputs}"
+    for before, each in pairwise(products):
+        continues = before.outputs == each.inputs and before.value in problem.network.ancestors(each.read)
+        text += f"-{each.outputs}" if continues else f" + {each.inputs}-{each.outputs}"
+    return text
 
 
 class Task(NamedTuple):
@@ -54,11 +70,8 @@ class Task(NamedTuple):
 
     def __str__(self) -> str:
         problem, x = self.problem, self.tensors[0]
-        products = problem.products[:1] if problem.is_one_layer else problem.products
-        widths = "-".join(map(str, [products[0].inputs, *(each.outputs for each in products)]))
-        gated = " gated" if len(products) < len(problem.products) else ""
         rows = x.numel() // problem.widths[0] if problem.shape is None else problem.groups * problem.rows
-        return f"{widths}{gated} {problem.dtype}, {rows} row{'s' * (rows > 1)}"
+        return f"{_outline(problem)} {problem.dtype}, {rows} row{'s' * (rows > 1)}"
 
     @property
     def device(self) -> torch.device:
@@ -122,7 +135,8 @@ def _random_tensors(task: Task) -> list[Tensor]:
     for each in task.problem.products:
         scales |= {at: each.inputs**-0.5 for at in (each.weight, each.bias) if at is not None}
     for at, scale in scales.items():
-        tensors[at] = _random_like(tensors[at], scale, generator)
+        if tensors[at].is_floating_point() and not task.problem.is_number(at):
+            tensors[at] = _random_like(tensors[at], scale, generator)
     return tensors
 
 
@@ -132,6 +146,13 @@ def _ends(task: Task, tensor: Tensor) -> Tensor:
         return tensor
     rows = tensor.reshape(-1, tensor.shape[-1])
     return rows if len(rows) <= 2 * CHECKED_ROWS else torch.cat((rows[:CHECKED_ROWS], rows[-CHECKED_ROWS:]))
+
+
+def _fault(ours: Tensor, peer: Tensor, exact: Tensor, magnitude: Tensor) -> str | None:
+    if peer.dtype != torch.bool:
+        return accuracy.violation(ours, peer, exact, magnitude)
+    wrong, allowed = int((ours != exact).sum()), 2 * int((peer != exact).sum()) + 1
+    return f"{wrong} of its truth values are wrong" if wrong > allowed + MOST_FLIPPED * ours.numel() else None
 
 
 def right_plans(task: Task) -> Iterator[tuple[Plan, routes.Route]]:
@@ -153,9 +174,9 @@ def right_plans(task: Task) -> Iterator[tuple[Plan, routes.Route]]:
     for plan in planner.short_list(problem, task.facts):
         try:
             with task.conditions():
-                route = Builder(task.facts, Limits(kernels_only=True)).route(problem, plan, tensors)
+                route = plan_route(problem, plan, task.facts, Limits(kernels_only=True), tensors)
                 ours = [_ends(task, y) for y in route.run(tensors)]
-            fault = next(filter(None, map(accuracy.violation, ours, peers, exact, magnitudes)), None)
+            fault = next(filter(None, map(_fault, ours, peers, exact, magnitudes)), None)
         except KernelError as error:
             fault = str(error)
         if fault is None or planner.is_all_torch(plan):
@@ -177,7 +198,8 @@ def wall_seconds(
 
 
 def _search(task: Task, clock: Callable[[], float]) -> Winner:
-    calls = {plan: partial(route.run, task.tensors) for plan, route in right_plans(task)}
+    found = dict(right_plans(task))
+    calls = {plan: partial(route.run, task.tensors) for plan, route in found.items()}
     samples: dict[Plan, list[float]] = {plan: [] for plan in calls}
     with task.conditions():
         first = {plan: wall_seconds(call, 1, task.device, clock) for plan, call in calls.items()}
@@ -191,7 +213,7 @@ def _search(task: Task, clock: Callable[[], float]) -> Winner:
     best = min(seconds, key=lambda plan: seconds[plan] * (MARGIN if plan in (default, on_torch) else 1))
     winners.keep(task.problem, task.facts, best)
     routes.forget()
-    return Winner(str(task), describe(task.problem, best), seconds[best], seconds[on_torch])
+    return Winner(str(task), found[best].describe()[1], seconds[best], seconds[on_torch])
 
 
 def tune(

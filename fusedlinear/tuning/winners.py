@@ -1,6 +1,7 @@
 """Where `tune` keeps its winners: an SQLite database, which survives concurrent and killed writers.
 
 Format 1 (`PRAGMA user_version`) has one table, `winners(gpu, triton, problem, plan)`. The last two are JSON.
+The table may also hold entries for chains under an earlier kind of key, which chain_winners.py reads.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from fusedlinear.planning.problem import Device, Problem, power_of_two
 from fusedlinear.planning.resources import loads_wide
 from fusedlinear.runtime import forward
 from fusedlinear.runtime.settings import warn_once
+from fusedlinear.tuning import chain_winners
 
 FORMAT = 1
 SCHEMA = "CREATE TABLE winners (gpu, triton, problem, plan, PRIMARY KEY (gpu, triton, problem))"
@@ -101,10 +103,14 @@ def _entries(file: Path) -> dict[tuple[str, str, str], str]:
 def find(problem: Problem, device: Device) -> Plan | None:
     """The kept winner. The file only picks among the plans that are legal now, so it cannot make one up."""
     entries = _entries(path())
-    text = entries.get(_key(problem, device)) if entries else None
-    if text is None:
+    if not entries:
         return None
-    return next((plan for plan in planner.short_list(problem, device) if _text(plan) == text), None)
+    gpu, triton, _ = key = _key(problem, device)
+    if key in entries:
+        return next((plan for plan in planner.short_list(problem, device) if _text(plan) == entries[key]), None)
+    if (earlier := chain_winners.key(problem)) and (gpu, triton, earlier) in entries:
+        return chain_winners.plan(problem, device, entries[gpu, triton, earlier])
+    return None
 
 
 def keep(problem: Problem, device: Device, plan: Plan) -> None:

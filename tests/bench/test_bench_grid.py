@@ -63,6 +63,12 @@ def test_flags_override_a_suites_own_values():
     assert found == [Case(7, (64, 128, 128, 128, 16), dtype="float16", mode="train")]
 
 
+def test_a_research_model_has_its_own_row_count_unless_one_is_given():
+    (usual,), (few,) = cases(model=["research/nerf"]), cases(model=["research/nerf"], rows=["7"])
+    assert (str(usual), str(few)) == ("nerf fp32, 65536 rows", "nerf fp32, 7 rows")
+    assert usual in cases(suite=["research-float32"])
+
+
 def test_every_suite_is_in_all_and_no_two_disagree_on_a_target():
     listed = [each for members in suites.SUITES.values() for each in members]
     assert set(cases(suite=["all"])) == {each.case for each in listed}
@@ -124,6 +130,8 @@ def test_a_bad_toml_file_is_refused_with_its_cause(tmp_path, content, message):
         ("--dtype flaot32", "did you mean float32"),
         ("--peers eagre", "did you mean eager"),
         ("--suite narow", "did you mean narrow"),
+        ("--model research/nerv", "no such research model"),
+        ("--model research/nerf --input-shape 3", "makes its own inputs"),
         ("--mode trian", "did you mean train"),
         ("--rows 0", "--rows: '0'"),
         ("--rows 1,024", "--rows: '024'"),

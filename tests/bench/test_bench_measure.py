@@ -13,7 +13,7 @@ from fusedlinear_bench.checking import Reference
 from fusedlinear_bench.devices import Cuda
 from fusedlinear_bench.measure import conditions, measure, rotation
 from fusedlinear_bench.results import Entry, Row, Timing
-from fusedlinear_bench.scoring import score, summarise
+from fusedlinear_bench.scoring import mean_outcomes, score, summarise
 from fusedlinear_bench.timing import Timer, interleave, wall_timer
 from fusedlinear_bench.workload import build
 
@@ -63,6 +63,25 @@ def test_whole_models_are_timed_through_fuse(case, mode):
     assert row.flops > 0
 
 
+# Several inputs, integer inputs, weight_norm, vmap, and a forward pass that differentiates.
+@pytest.mark.parametrize("mode", ["infer", "train"])
+@pytest.mark.parametrize("name", ["diffusion_policy", "meshgraphnet", "deepsdf", "tdmpc2_q", "pinn_residual"])
+def test_research_models_are_checked_and_timed_on_their_own_inputs(name, mode):
+    case = Case(64, model=f"research/{name}", mode=mode)
+    row = run(case)
+    assert (row.status, row.note, row.route) == ("ok", "", "torch")
+    assert row.flops > 0 and row.bytes > bytes_needed(case) / 3 > 0
+
+
+def test_a_clone_of_a_trained_workload_shares_no_memory():
+    workload = build(Case(2, model="research/deepsdf", mode="train"), torch.device("cpu"))
+    (expected,), _ = workload.call(workload.model)()
+    clone = workload.clone()
+    for tensor in (*workload.inputs, *workload.model.parameters()):
+        tensor.detach().zero_()
+    assert torch.equal(clone.call(clone.model)()[0][0], expected)
+
+
 def test_a_model_with_nothing_to_fuse_says_so():
     assert run(Case(2, model="torch.nn:Tanh", input_shape=(3,))).route == "unfused"
 
@@ -103,7 +122,7 @@ def test_a_sum_that_rounds_to_the_other_side_of_the_kink_is_no_fault():
     layer = workload.model[0]
     torch.nn.init.ones_(layer.weight)
     torch.nn.init.ones_(layer.bias)
-    workload.x[0] = -1 + 2**-24  # the sum is one rounding above zero
+    workload.inputs[0][0] = -1 + 2**-24  # the sum is one rounding above zero
     reference = Reference(workload)
     verdict = reference.check(workload.call(lambda x: torch.relu(layer(x) - 2**-23)), ours=True)
     assert verdict.gradient_error > 0.05
@@ -241,16 +260,28 @@ def test_figures_follow_from_the_times_on_the_targets_clock():
     assert row.speedups["device"] == pytest.approx({"eager": 6, "best": 2})
     assert (row.tflops, row.gigabytes_per_second, row.floor_share) == pytest.approx((4, 1000, 0.5))
     assert [(each.target, each.met) for each in row.targets[:2]] == [
-        ("3x best (device)", False),
+        ("5x best (device)", False),
         ("5x eager (device)", True),
     ]
 
 
 def test_a_win_over_the_best_peer_is_open_until_every_peer_is_timed():
-    times = {"fused": 1e-3, "eager": 6e-3, "cublaslt": 4e-3}
+    times = {"fused": 1e-3, "eager": 6e-3, "cublaslt": 5.5e-3}
     assert timed(suites.NARROW[1], PretendGpu(), **times).targets[0].met is None
-    times |= dict.fromkeys(contenders.COMPILED, 4e-3)
+    times |= dict.fromkeys(contenders.COMPILED, 5.5e-3)
     assert timed(suites.NARROW[1], PretendGpu(), **times).targets[0].met is True
+
+
+def test_a_suites_geometric_mean_is_judged_once_all_of_it_is_timed():
+    def outcomes(cases, **times):
+        rows = [timed(case, PretendGpu(), fused=1 + 3 * (at % 2), **times) for at, case in enumerate(cases)]
+        return [(each.measured, each.met) for each in mean_outcomes(rows, "cuda")]
+
+    cases = suites.suite("research")
+    assert outcomes(cases[1:], eager=6) == []
+    assert outcomes(cases, eager=6) == [(pytest.approx(3), None)]
+    assert outcomes(cases, eager=6, compile_plain=5) == [(pytest.approx(2.5), True)]
+    assert outcomes(cases, eager=3) == [(pytest.approx(1.5), False)]
 
 
 @pytest.mark.parametrize(
