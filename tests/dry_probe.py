@@ -1,6 +1,6 @@
 """Calls the library on a GPU that runs nothing, and prints what was compiled and launched as JSON.
 
-    python dry_probe.py GPU workloads|random_shapes|launch_path
+    python dry_probe.py GPU workloads|random_shapes|launch_path|default_backend
 
 test_machine_code.py runs it, because Triton's driver and interpreter are chosen once for a process.
 """
@@ -9,6 +9,7 @@ import json
 import random
 import re
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
@@ -20,10 +21,10 @@ from dry_gpu import DryGpu, inspect
 from fusedlinear.activations import resolve
 from fusedlinear.integration.dispatch import record
 from fusedlinear.network.chain import Chain
-from fusedlinear.runtime import routes
+from fusedlinear.runtime import routes, support
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.suites import suite
-from support import fused
+from support import fused, make, plain
 
 OTHER_FORMS = [
     Case(256, (512, 512), dtype="float16"),
@@ -173,8 +174,24 @@ def launch_path(gpu):
     return report
 
 
+def default_backend(gpu):
+    """What the default backend does with a few calls, when it takes CPU tensors for the GPU's."""
+    support._serves = lambda backend, x: True
+    spec, x, params = make([8, 16, 4], 64, dtype=torch.float16)
+    with fl.backend("auto"), record() as calls, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [fused(spec, x[:rows], params) for rows in (1, 64)]
+    return {
+        "routes": [each.route for each in calls],
+        "warnings": [str(each.message) for each in caught],
+        "launches": gpu.launches,
+        "is torch's": torch.allclose(results[-1], plain(spec, x, params), atol=1e-2),
+    }
+
+
 if __name__ == "__main__":
     dry = DryGpu(sys.argv[1])
     with fl.backend("triton"):
         cases = {"workloads": CASES, "random_shapes": RANDOM_CASES}.get(sys.argv[2])
-        print(json.dumps(compile_all(cases, dry) if cases else launch_path(dry)))
+        others = {"launch_path": launch_path, "default_backend": default_backend}
+        print(json.dumps(compile_all(cases, dry) if cases else others[sys.argv[2]](dry)))

@@ -70,7 +70,8 @@ FORMS = {
 
 def form_of(plan):
     words = re.findall(
-        r"\b(?:tiled|tma|chain|resident|streamed|vector|tf32|staged|split-K|split|torch)\b|;", plan
+        r"\b(?:tiled|tma|chain|resident|streamed|vector|scalar|rowwise|tf32|staged|split-K|split|torch)\b|;",
+        plan,
     )
     return " ".join(words).replace(" ;", ";")
 

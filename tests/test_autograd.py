@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedlinear as fl
 from stale_parameters import EDITS, assert_differentiates_the_forward_pass
-from support import ELEMENTWISE, assert_gradients_accurate, assert_within, fused, make, plain
+from support import ELEMENTWISE, assert_accurate, assert_gradients_accurate, assert_within, fused, make, plain
 
 FORMS = pytest.mark.parametrize(
     ("widths", "gated"),
@@ -170,11 +170,33 @@ TRANSFORMS = {
 def test_torch_func(backend, widths, gated, transform):
     spec, x, params = make(widths, 2, "tanh", device=backend.device, gated=gated)
     ours = transform(lambda x: fused(spec, x, params))
-    if backend.name == "triton":
+    if backend.name == "triton" and transform is not torch.func.vmap:
         with pytest.raises(RuntimeError, match=r"torch\.func"):
             ours(x)
     else:
         torch.testing.assert_close(ours(x), transform(lambda x: plain(spec, x, params))(x))
+
+
+@FORMS
+def test_one_vmap_without_gradients_is_one_launch(kernels, launches, widths, gated):
+    spec, x, params = make(widths, (3, 2), "tanh", device=kernels.device, gated=gated)
+    assert_accurate(spec, x, params, torch.func.vmap(lambda x: fused(spec, x, params))(x))
+    assert len(launches) == 1
+
+
+@pytest.mark.kernels
+def test_a_chain_that_was_differentiated_twice_runs_on_torch_ops_from_then_on(launches, monkeypatch):
+    monkeypatch.setattr("fusedlinear.runtime.support._serves", lambda backend, x: True)
+    spec, x, params = make([2, 8, 8, 1], 9, "tanh", device="cuda" if torch.cuda.is_available() else "cpu")
+    leaves = [each.requires_grad_() for each in (x, *params)]
+
+    def derivatives(function):
+        (slope,) = torch.autograd.grad(function(spec, x, params).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), leaves[:-1])
+
+    for _ in range(3):
+        torch.testing.assert_close(derivatives(fused), derivatives(plain))
+        assert launches == ["chain"]
 
 
 @pytest.mark.launches_nothing

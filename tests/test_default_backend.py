@@ -13,19 +13,25 @@ pytestmark = pytest.mark.kernels
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def forget_plans():
+    for function in vars(planner).values():
+        if hasattr(function, "cache_clear"):
+            function.cache_clear()
+
+
 @pytest.fixture(autouse=True)
 def torch_wins_wide_layers(monkeypatch):
     estimate = planner.microseconds
 
     def microseconds(problem, step, device):
-        wide = max(problem.layers[0].inputs, problem.layers[0].outputs) > 256
+        wide = max(problem.widths) > 256
         return 0.0 if wide and step == TorchStep() else estimate(problem, step, device)
 
     monkeypatch.setattr(planner, "microseconds", microseconds)
     monkeypatch.setattr(support, "_serves", lambda backend, x: True)
-    planner.plan.cache_clear()
+    forget_plans()
     yield
-    planner.plan.cache_clear()
+    forget_plans()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -58,4 +64,4 @@ def test_a_mixed_route_under_autocast(launches, training):
 @pytest.mark.parametrize("rows", [(), (5,), (2, 3)], ids=str)
 def test_cublaslts_layer_takes_any_leading_shape(rows):
     spec, x, params = make([8, 12], rows, device=DEVICE)
-    assert_accurate(spec, x, params, torch_ops.infer_in_gemm(spec, x, params))
+    assert_accurate(spec, x, params, torch_ops.infer_in_gemm(False, [x, *params])[0])

@@ -251,7 +251,7 @@ def test_a_cause_that_the_user_can_mend_is_warned_of_once(monkeypatch):
     monkeypatch.setattr(driver, "device_facts", fail)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        reasons = [support.kernel_device("auto", PretendCuda(), ()) for _ in range(2)]
+        reasons = [support.kernel_device("auto", [PretendCuda()]) for _ in range(2)]
     assert len(caught) == 1 and "C compiler" in str(caught[0].message) and "C compiler" in reasons[1]
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 
@@ -23,6 +24,8 @@ def probe(gpu, what):
         python(ROOT / "tests/dry_probe.py", gpu, what, TRITON_INTERPRET=None).stdout.splitlines()[-1]
     )
 
+
+TOO_OLD_FOR_BLACKWELL = find_spec("triton") and version("triton").startswith(("3.6.", "3.7."))
 
 # On any shape, spill loads and stores stay under this share of a kernel's instructions, so that they cannot
 # be what bounds it. The benchmark's plans are held to none at all.
@@ -76,6 +79,8 @@ def faults(gpu, case, found):
 
 @pytest.mark.parametrize("gpu", [name for name, facts in GPUS.items() if facts[0] >= 80])
 def test_default_plans_fit_do_not_spill_and_use_tensor_cores(gpu):
+    if GPUS[gpu][0] >= 100 and TOO_OLD_FOR_BLACKWELL:
+        pytest.skip("Blackwell needs Triton 3.8")
     report = probe(gpu, "workloads")
     assert [f"{case}: {fault}" for case in CASES for fault in faults(gpu, case, report[str(case)])] == []
     spills = {
@@ -108,6 +113,17 @@ def test_the_scan_for_the_hopper_fault_finds_it():
 
 def test_a_gpu_before_sm_80_is_refused():
     assert all("older than sm_80" in found["error"] for found in probe("t4", "workloads").values())
+
+
+@pytest.mark.parametrize("gpu", ["b200", "rtx5090"])
+def test_blackwell_with_a_triton_before_3_8_runs_on_torch_ops_with_one_warning(gpu):
+    report = probe(gpu, "default_backend")
+    if TOO_OLD_FOR_BLACKWELL:
+        (warning,) = report["warnings"]
+        assert "needs Triton 3.8 or later" in warning
+        assert (report["routes"], report["launches"], report["is torch's"]) == (["torch"] * 2, 0, True)
+    else:
+        assert (report["routes"], report["launches"], report["warnings"]) == (["triton"] * 2, 2, [])
 
 
 def test_the_kept_kernel_launch_path():

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import fusedlinear as fl
-from fusedlinear import accuracy
 from fusedlinear.integration.dispatch import record
+from fusedlinear.network import accuracy
 from support import ROOT, assert_within
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -66,7 +66,7 @@ def assert_infers_as(model, plain, x):
         y = model(x)
         (call,) = calls
         assert call.route == "triton"
-        assert_within(y, plain(x), plain(x.double()), accuracy.magnitude(call.spec, x, call.params))
+        assert_within(y, plain(x), plain(x.double()), accuracy.magnitudes(call.network, call.tensors)[0])
     return call.plan
 
 

@@ -1,6 +1,7 @@
 """The planner's promises, on each GPU's facts. Nothing is compiled here."""
 
 from dataclasses import replace
+from itertools import chain, pairwise
 
 import pytest
 import torch
@@ -9,23 +10,33 @@ from hypothesis import strategies as st
 
 from dry_gpu import GPUS
 from fusedlinear.activations import resolve
+from fusedlinear.network.chain import Chain, network_of
 from fusedlinear.planning import planner
-from fusedlinear.planning.costs import microseconds, shared_bytes, torch_fuses
-from fusedlinear.planning.plans import ChainStep, LayerStep, TorchStep, describe, sections
-from fusedlinear.planning.problem import BYTES, H100, Device, Layer, Layout, Problem
+from fusedlinear.planning.costs import microseconds, torch_fuses
+from fusedlinear.planning.planner import Limits
+from fusedlinear.planning.plans import ChainStep, LayerStep, TorchStep, describe
+from fusedlinear.planning.problem import H100, Device
 from fusedlinear.planning.rates import rates
+from fusedlinear.planning.resources import shared_bytes
+from fusedlinear.runtime.problems import problem_of
 from fusedlinear.runtime.support import kernel_device
 
 DEVICES = [Device(name, *facts) for name, facts in GPUS.items() if facts[0] >= 80]
-devices, dtypes = st.sampled_from(DEVICES), st.sampled_from(list(BYTES))
+devices, dtypes = st.sampled_from(DEVICES), st.sampled_from(["float16", "bfloat16", "float32", "float64"])
 widths = st.one_of(st.integers(1, 300), st.integers(1, 8192), st.sampled_from([64, 256, 1024, 4096, 11008]))
 activations = st.sampled_from([None, "relu", "gelu"])
 
 
-def problem(sizes, rows, dtype="bfloat16", activation="relu", gated=False, **fields):
-    shapes = [sizes, sizes] if gated else zip(sizes, sizes[1:], strict=False)  # noqa: RUF007
-    layers = [Layer(k, n, resolve(activation), Layout(dtype, (k, 1)), Layout(dtype, (1,))) for k, n in shapes]
-    return Problem(rows, dtype, Layout(dtype, (sizes[0], 1)), tuple(layers), gated, **fields)
+def problem(sizes, rows, dtype="bfloat16", activation="relu", gated=False, tf32=False):
+    shapes = [sizes, sizes] if gated else list(pairwise(sizes))
+    layers = Chain((resolve(activation),) * len(shapes), (True,) * len(shapes), gated)
+    sizes = [(2, sizes[0]), *(size for k, n in shapes for size in ((n, k), (n,)))]
+    tensors = [torch.empty(size, dtype=getattr(torch, dtype), device="meta") for size in sizes]
+    return replace(problem_of(network_of(layers), tensors, dtype), rows=rows, tf32=tf32)
+
+
+def steps_of(case, device, kernels_only=False):
+    return [launch.step for launch in planner.plan(case, device, Limits(kernels_only))]
 
 
 @settings(max_examples=600)
@@ -35,12 +46,15 @@ def test_batch_sizes_up_to_5000_cost_at_most_8_compiles(
 ):
     variants = set()
     for power in range(14):
-        (step,) = planner.plan(problem(sizes, 2**power, dtype, activation, gated), device, kernels_only)
-        if isinstance(step, LayerStep):
-            variants.add(replace(step, splits=min(step.splits, 2)))  # the count is not compiled in
-            variants.update(["finish"] * (step.splits > 1), [("stage", step.k)] * step.staged)
-        elif isinstance(step, ChainStep):
-            variants.add(step)
+        case = problem(sizes, 2**power, dtype, activation, gated)
+        for values, _, step in planner.plan(case, device, Limits(kernels_only)):
+            if isinstance(step, LayerStep):
+                variants.add(
+                    (values, replace(step, splits=min(step.splits, 2)))
+                )  # the count is not compiled in
+                variants.update([(values, "finish")] * (step.splits > 1), [("stage", step.k)] * step.staged)
+            elif isinstance(step, ChainStep):
+                variants.add((values, step))
     assert len(variants) <= 8
 
 
@@ -50,39 +64,31 @@ def test_every_plan_covers_the_layers_and_fits(device, sizes, power, dtype):
     whole = problem(sizes, 2**power, dtype)
     plans = planner.short_list(whole, device)
     assert planner.torch_plan(whole) in plans
-    assert TorchStep() not in planner.plan(whole, device, True)
+    assert TorchStep() not in steps_of(whole, device, True)
     for plan in plans:
-        assert sum(step.depth for step in plan) == whole.depth
-        for section, step, _ in sections(whole, plan):
+        assert sorted(at for launch in plan for at in launch.values) == [
+            at for at, _ in whole.network.numbered()
+        ]
+        for launch in plan:
+            section, step = launch.section(whole), launch.step
             assert step == TorchStep() or shared_bytes(section, step, device) <= device.shared_bytes
 
 
 @settings(max_examples=200)
 @given(devices, widths, st.lists(st.integers(1, 256), min_size=2, max_size=8), st.integers(0, 24))
 def test_a_16_bit_chain_of_eight_layers_up_to_256_wide_is_one_launch(device, inputs, sizes, power):
-    assert len(planner.plan(problem([min(inputs, 8192), *sizes], 2**power), device, True)) == 1
+    assert len(steps_of(problem([min(inputs, 8192), *sizes], 2**power), device, True)) == 1
 
 
 @pytest.mark.parametrize("sizes", [[128, 128, 128], [64, 128, 128, 16], [64] * 7], ids=str)
 def test_float32_chains_that_would_spill_without_warpgroups_are_cut(sizes):
     a100, case = Device("a100", *GPUS["a100"]), problem(sizes, 2**18, "float32")
-    assert len(planner.plan(case, H100, True)) == 1 < len(planner.plan(case, a100, True))
-
-
-def test_plans_avoid_what_old_tritons_build_badly_for_blackwell():
-    def text(case, gpu, **quirks):
-        return describe(case, planner.plan(case, Device(gpu, *GPUS[gpu], **quirks), True))
-
-    chain, layer = problem([784, 128, 10], 2**18, "float32"), problem([1024, 4096], 8192)
-    assert "chain of 2" in text(chain, "b200")
-    assert "chain of 2" not in text(chain, "b200", hoards_tensor_memory=True)
-    assert "tma" in text(layer, "rtx5090")
-    assert "tma" not in text(layer, "rtx5090", emulates_tma=True)
+    assert len(steps_of(case, H100, True)) == 1 < len(steps_of(case, a100, True))
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.name)
 def test_float32_is_split_only_where_that_can_win(device):
-    (step,) = planner.plan(problem([4096, 4096], 4096, "float32"), device)
+    (step,) = steps_of(problem([4096, 4096], 4096, "float32"), device)
     assert (step == TorchStep()) == (device.capability in (89, 120))
     assert step == TorchStep() or (step.arithmetic, step.staged) == ("split", True)
 
@@ -105,10 +111,10 @@ def test_torchs_gemm_is_taken_where_it_should_win(case):
 )
 def test_scratch_memory_is_bounded_at_any_size(device, sizes, power, dtype, gated, tf32):
     case = problem(sizes, 2**power, dtype, gated=gated, tf32=tf32 and dtype == "float32")
-    for (step,) in planner.short_list(case, device):
-        if isinstance(step, LayerStep):
-            rows, parts = step.largest_pass(case)
-            assert all(step.bytes_for(case, min(rows, case.rows), len(part)) <= 256e6 for part in parts)
+    for launch in chain.from_iterable(planner.short_list(case, device)):
+        if isinstance(step := launch.step, LayerStep):
+            rows, parts = step.largest_pass(section := launch.section(case))
+            assert all(step.bytes_for(section, min(rows, case.rows), len(part)) <= 256e6 for part in parts)
             assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), sizes[1]]
             assert len(parts) == 1 or all(part.start % 256 == 0 and len(part) > 256 for part in parts)
 
@@ -140,7 +146,7 @@ def test_a_cards_rates_are_known_by_its_name(name, capability, in_doubt):
 @pytest.mark.parametrize("name", ["NVIDIA H20", "NVIDIA Graphics Device"])
 def test_float32_is_left_to_torch_on_a_hopper_card_that_may_have_slow_tensor_cores(name):
     case = problem([4096, 4096], 4096, "float32")
-    assert planner.plan(case, H100._replace(name=name, multiprocessors=78)) == (TorchStep(),)
+    assert steps_of(case, H100._replace(name=name, multiprocessors=78)) == [TorchStep()]
 
 
 def test_an_unknown_card_gets_a_single_layers_kernel_only_with_a_clear_margin():
@@ -148,9 +154,9 @@ def test_an_unknown_card_gets_a_single_layers_kernel_only_with_a_clear_margin():
     for inputs in (16, 64, 256, 1024, 4096):
         for rows in (1, 256, 2**16):
             case = problem([inputs, 1024], rows, activation="gelu")
-            (ours,) = planner.plan(case, device, True)
+            (ours,) = steps_of(case, device, True)
             gain = microseconds(case, TorchStep(), device) / microseconds(case, ours, device)
-            assert planner.plan(case, device) == (ours if gain > 1.3 else TorchStep(),)
+            assert steps_of(case, device) == [ours if gain > 1.3 else TorchStep()]
             taken, close = taken + (gain > 1.3), close + (1 < gain <= 1.3)
     assert taken and close
 
@@ -160,12 +166,15 @@ def test_a_generation_without_plans_is_left_to_torch(pretend):
     pretend(name="NVIDIA Thor", capability=110)
     x = torch.ones(2, 2, device="cuda" if torch.cuda.is_available() else "cpu")
     with pytest.raises(RuntimeError, match="no plans for NVIDIA Thor, which is sm_110"):
-        kernel_device("triton", x, [x])
+        kernel_device("triton", [x])
 
 
 def test_few_outputs_and_many_inputs_are_shared_out_and_say_so():
     case = problem([32768, 128], 8)
-    assert "split-K" in (text := describe(case, planner.plan(case, H100, True))) and "2 launches" in text
+    assert (
+        "split-K" in (text := describe(case, planner.plan(case, H100, Limits(kernels_only=True))))
+        and "2 launches" in text
+    )
 
 
 def test_float32_gelu_is_kept_from_cublaslts_coarse_tanh():

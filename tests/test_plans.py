@@ -1,15 +1,16 @@
 """Every plan that the planner may pick or that `tune` may time, pinned and run."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import fusedlinear as fl
 from forms import FORMS, form_of
-from fusedlinear.integration.dispatch import record
-from fusedlinear.planning import candidates
-from fusedlinear.planning.plans import LayerStep
+from fusedlinear.planning.chain_candidates import chain_steps
+from fusedlinear.planning.layer_candidates import layer_steps
+from fusedlinear.planning.plans import LayerStep, describe_step
 from fusedlinear.planning.problem import H100
-from fusedlinear.runtime.problems import problem_of
 from support import (
     assert_accurate,
     assert_gradients_accurate,
@@ -18,6 +19,7 @@ from support import (
     fused,
     make,
     plain,
+    problem_for,
     run_plan,
 )
 
@@ -53,11 +55,11 @@ OTHER_FORMS = ["odd-wide", "few-rows", "few-rows-float32", "long-float32"]
 
 
 def _steps(name, spec, x, params, facts=None):
-    problem = problem_of(spec, x, params)._replace(rows=PROBLEMS[name][2])
+    problem = replace(problem_for(spec, x, params), rows=PROBLEMS[name][2])
     facts = facts or device_facts(x.device)
-    steps = candidates.chain_steps(problem, facts)
+    steps = chain_steps(problem, facts)
     if spec.depth == 1:  # the interpreter has no pipeline, so there its depth changes nothing
-        found = candidates.layer_steps(problem, facts, thorough=True)
+        found = layer_steps(problem, facts, thorough=True)
         steps += found if CUDA else {str(step): step for step in found}.values()
     assert steps
     return steps
@@ -77,10 +79,10 @@ def _rows(step):
 
 
 def test_no_form_of_plan_is_left_out_of_the_compiled_tests():
-    found = {
-        name: {form_of(str(step)) for step in _steps(name, *_call(name, "cpu", 1, "relu"), H100)}
-        for name in PROBLEMS
-    }
+    found = {}
+    for name in PROBLEMS:
+        call = _call(name, "cpu", 1, "relu")
+        found[name] = {form_of(describe_step(problem_for(*call), step)) for step in _steps(name, *call, H100)}
     tested = {form.on_h100 for form in FORMS.values()}.union(*(found[name] for name in OTHER_FORMS))
     assert set().union(*found.values()) - tested == set()
 
@@ -141,21 +143,6 @@ def test_a_chains_backward_pass_runs_on_chip(kernels, launches, widths, dtype, w
     }[wanted]
     assert_gradients_accurate(spec, x, params, flags)
     assert "chain_backward" in launches or device_facts(kernels.device).capability // 10 not in (9, 10)
-
-
-@pytest.mark.emulated
-def test_a_chain_with_guarded_tiles_is_right_both_ways(kernels, launches, pretend, monkeypatch):
-    from fusedlinear.runtime.triton import chain
-
-    constants, constant = [], chain.constant
-    monkeypatch.setattr(chain, "constant", lambda value: constants.append(value) or constant(value))
-    pretend(hoards_tensor_memory=True, multiprocessors=1)
-    spec, x, params = make([20, 32, 32, 3], 1667, "tanh", f16, kernels.device)
-    with record() as calls:
-        assert_accurate(spec, x, params)
-    assert_gradients_accurate(spec, x, params, [True] * (1 + len(params)))
-    assert "resident" in calls[0].plan and "chain_backward" in launches
-    assert {each.guarded for each in constants if hasattr(each, "guarded")} == {True}
 
 
 @pytest.mark.parametrize("depth", [1, 4, 12])

@@ -4,6 +4,7 @@ import math
 import random
 import re
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -13,9 +14,17 @@ from fusedlinear.planning import planner
 from fusedlinear.planning.problem import Layout
 from fusedlinear.runtime import routes
 from fusedlinear.runtime.forward import plan_route
-from fusedlinear.runtime.problems import problem_of
-from fusedlinear.runtime.support import kernel_device
-from support import DTYPES, ELEMENTWISE, assert_accurate, assert_gradients_accurate, fused, make, plain
+from support import (
+    DTYPES,
+    ELEMENTWISE,
+    assert_accurate,
+    assert_gradients_accurate,
+    device_facts,
+    fused,
+    make,
+    plain,
+    problem_for,
+)
 
 
 @pytest.fixture
@@ -25,28 +34,33 @@ def steps(kernels, self_check_on):
     return steps
 
 
+def _plant(steps, monkeypatch, fault):
+    """Every forward kernel runs as `fault(run, tensors)`."""
+    for runner in (steps.LayerRunner, steps.ChainRunner):
+
+        def faulty(self, tensors, call=runner.__call__):
+            return fault(partial(call, self), tensors)
+
+        monkeypatch.setattr(runner, "__call__", faulty)
+
+
 @pytest.fixture
 def broken(steps, monkeypatch):
     """Every forward kernel adds 1 to its last element."""
-    build = steps._forward_runner
 
-    def build_broken(*arguments):
-        runner = build(*arguments)
+    def add_one(run, tensors):
+        outputs = run(tensors)
+        outputs[0].view(-1)[-1] += 1
+        return outputs
 
-        def run(x, params):
-            outputs = runner(x, params)
-            outputs[0].view(-1)[-1] += 1
-            return outputs
-
-        return run
-
-    monkeypatch.setattr(steps, "_forward_runner", build_broken)
+    _plant(steps, monkeypatch, add_one)
 
 
 def _as_auto(spec, x, params):
     """The kernels' route with torch ops to fall back on, as the default backend has it."""
-    problem, facts = problem_of(spec, x, params), kernel_device("triton", x, params)
-    return plan_route(problem, planner.plan(problem, facts, True), facts, x.device, strict=False)
+    problem, facts = problem_for(spec, x, params), device_facts(x.device)
+    plan = planner.plan(problem, facts, planner.Limits(kernels_only=True))
+    return plan_route(problem, plan, facts, planner.Limits(), [x, *params])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -83,10 +97,10 @@ def test_a_wrong_kernel_is_retired_with_one_warning(broken, kernels):
         warnings.simplefilter("always")
         for route in (_as_auto(spec, x, params), _as_auto(spec, x, params)):
             for _ in range(2):
-                assert_accurate(spec, x, params, route.run(x, params)[0])
+                assert_accurate(spec, x, params, route.run([x, *params])[0])
             assert route.describe()[0] == "torch"
     (warning,) = caught
-    assert kernel_device("triton", x, params).name in str(warning.message)
+    assert device_facts(x.device).name in str(warning.message)
     assert f"torch {torch.__version__}" in str(warning.message)
 
 
@@ -95,11 +109,11 @@ def test_during_capture_an_unchecked_kernel_gives_way(steps, kernels, launches, 
     route = _as_auto(spec, x, params)
     with monkeypatch.context() as patch:
         patch.setattr(steps, "_capturing", lambda device: True)
-        assert torch.equal(route.run(x, params)[0], plain(spec, x, params))
+        assert torch.equal(route.run([x, *params])[0], plain(spec, x, params))
         with pytest.raises(RuntimeError, match="CUDA graph capture"):
             fused(spec, x, params)
     assert not launches
-    route.run(x, params)
+    route.run([x, *params])
     assert len(launches) == 2
 
 
@@ -156,18 +170,7 @@ FORWARD_FAULTS = {
 def test_a_forward_kernel_that_ignores_part_of_its_data_fails(
     steps, kernels, monkeypatch, widths, activation, fault
 ):
-    build = steps._forward_runner
-
-    def build_faulty(*arguments):
-        runner = build(*arguments)
-
-        def run(x, params):
-            x, *params = fault([x, *params])
-            return runner(x, params)
-
-        return run
-
-    monkeypatch.setattr(steps, "_forward_runner", build_faulty)
+    _plant(steps, monkeypatch, lambda run, tensors: run(fault(tensors)))
     with pytest.raises(RuntimeError, match="self-check found an error"):
         _run(*make(widths, 32, activation, torch.bfloat16, kernels.device))
 

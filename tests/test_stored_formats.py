@@ -75,7 +75,9 @@ def test_a_stored_winner_keeps_its_effect(tuning_file, build, expected):
     plan = winners.find(problem, H100)
     assert plan == chosen_plan("auto", problem, H100)
     assert plan[-1].outputs == problem.network.outputs
-    assert [value for launch in plan for value in launch.values] == [at for at, _ in problem.network.numbered()]
+    assert [value for launch in plan for value in launch.values] == [
+        at for at, _ in problem.network.numbered()
+    ]
     for launch, (products, (kind, fields)) in zip(plan, expected, strict=True):
         assert (len(launch.section(problem).products), type(launch.step).__name__) == (products, kind)
         assert {name: getattr(launch.step, name) for name in fields} == fields

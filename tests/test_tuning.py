@@ -11,12 +11,12 @@ from contextlib import closing
 
 import pytest
 import torch
-from fusedlinear.integration.dispatch import record, run_network
-from fusedlinear.network.graph import Network, Stage
-from fusedlinear.network.stages import READ, Elementwise
 from torch import nn
 
 import fusedlinear as fl
+from fusedlinear.integration.dispatch import record, run_network
+from fusedlinear.network.graph import Network, Stage
+from fusedlinear.network.stages import READ, Elementwise
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import describe
 from fusedlinear.planning.problem import H100
@@ -136,7 +136,10 @@ class TwoHeads(nn.Module):
 class Members(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second = nn.Parameter(torch.randn(3, 8, 16) / 3), nn.Parameter(torch.randn(3, 16, 4) / 4)
+        self.first, self.second = (
+            nn.Parameter(torch.randn(3, 8, 16) / 3),
+            nn.Parameter(torch.randn(3, 16, 4) / 4),
+        )
 
     def forward(self, x):
         return (x @ self.first).tanh() @ self.second

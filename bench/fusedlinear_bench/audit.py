@@ -21,9 +21,9 @@ import torch
 
 import fusedlinear as fl
 from fusedlinear.integration import dispatch
+from fusedlinear.network.twin import twin
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import describe
-from fusedlinear.network.twin import twin
 from fusedlinear.timing import graph_seconds
 from fusedlinear.tuning import search as tuning
 from fusedlinear_bench import ahead, contenders, suites, timing, workload

@@ -44,7 +44,9 @@ def is_default(options: Options) -> bool:
 def _research_case(model: str) -> Case:
     known = {case.model: case for case in suite("research-float32")}
     if model not in known:
-        raise UsageError(f"--model {model}: no such research model; `fusedlinear-bench suites research` lists them")
+        raise UsageError(
+            f"--model {model}: no such research model; `fusedlinear-bench suites research` lists them"
+        )
     return known[model]
 
 

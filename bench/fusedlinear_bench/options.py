@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fusedlinear.activations import TABLE
 from fusedlinear.runtime.settings import BACKENDS
-from fusedlinear_bench.cases import DTYPES, MODES
+from fusedlinear_bench.cases import DTYPES, MODES, RESEARCH
 from fusedlinear_bench.contenders import PEERS
 from fusedlinear_bench.errors import UsageError, choose
 from fusedlinear_bench.suites import NAMES
@@ -94,7 +94,7 @@ def _switch(text: str) -> bool:
     return _name(text, ("true", "false"), "value") == "true"
 
 
-_factory = _matching(r"\w[\w.]*:[\w.]+", "package.module:factory")
+_factory = _matching(rf"\w[\w.]*:[\w.]+|{RESEARCH}\w+", f"package.module:factory or {RESEARCH}name")
 
 
 class Option(NamedTuple):

@@ -92,7 +92,11 @@ def mean_outcomes(rows: Sequence[Row], kind: str) -> list[Outcome]:
             continue
         mean = statistics.geometric_mean(ratios)
         met: bool | None = mean >= target.goal
-        if met and target.against == "best" and not all(row.speedup("compile", target.clock) for row in members):
+        if (
+            met
+            and target.against == "best"
+            and not all(row.speedup("compile", target.clock) for row in members)
+        ):
             met = None
         outcomes.append(Outcome(f"{name}: {label(target)} on geometric mean", mean, met))
     return outcomes

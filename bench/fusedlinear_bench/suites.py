@@ -40,7 +40,11 @@ def _model(name: str, shape: tuple[int, ...], *rows: int, dtype: str = "float32"
 def _research(dtype: str) -> list[Case]:
     """Each research model at its field's usual batch."""
     return [
-        Case(inspect.signature(model.make_inputs).parameters["rows"].default, model=RESEARCH + name, dtype=dtype)
+        Case(
+            inspect.signature(model.make_inputs).parameters["rows"].default,
+            model=RESEARCH + name,
+            dtype=dtype,
+        )
         for name, model in MODELS.items()
     ]
 
@@ -86,7 +90,8 @@ SUITES: dict[str, list[Listed]] = {
     "mlp-256": _aim(WIDE_256, best=2),
     "mlp-256-float32": _aim(_in_float32(WIDE_256), best=2),
     "wide-hidden": _aim(
-        _cases("48-512-256-128-12", 2**18, activation="elu") + _cases("96-384-96", 2**18, activation="gelu"), best=2
+        _cases("48-512-256-128-12", 2**18, activation="elu") + _cases("96-384-96", 2**18, activation="gelu"),
+        best=2,
     ),
     "latency": _aim(
         _float32("17-64-64-6", 1, 64, activation="tanh")
@@ -147,7 +152,16 @@ SUITES: dict[str, list[Listed]] = {
 }
 
 GROUPS = {
-    "chains": ("narrow", "narrow-float32", "mlp-128", "mlp-128-float32", "wide-input", "mlp-256", "mlp-256-float32", "wide-hidden"),
+    "chains": (
+        "narrow",
+        "narrow-float32",
+        "mlp-128",
+        "mlp-128-float32",
+        "wide-input",
+        "mlp-256",
+        "mlp-256-float32",
+        "wide-hidden",
+    ),
     "layers": ("memory-bound", "compute-bound", "float32", "few-rows"),
     "all": tuple(SUITES),
 }

@@ -121,7 +121,9 @@ def bytes_needed(case: Case) -> int:
     size = getattr(torch, case.dtype).itemsize
     if case.research_name:
         with torch.device("meta"):
-            return sum(each.numel() for each in MODELS[case.research_name].make_inputs(case.rows)) * (size + 8)
+            return sum(each.numel() for each in MODELS[case.research_name].make_inputs(case.rows)) * (
+                size + 8
+            )
     if case.model:
         return case.rows * math.prod(case.input_shape) * (size + 8)
     inputs, *others = case.widths

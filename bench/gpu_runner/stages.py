@@ -120,11 +120,11 @@ STAGES: dict[str, Stage] = {
         rehearsal_flags=("-k", "inference_mode"),
     ),
     "chains": Benchmark(weight=4, suites="chains,latency"),
-    "research": Benchmark(weight=4, suites="research,research-float32"),
     "layers": Benchmark(weight=3, suites="layers,gated"),
     "training": Benchmark(weight=2, suites="training"),
     "planner": Audit(weight=5),
     "models": Benchmark(weight=3, suites="wide-models,models"),
+    "research": Benchmark(weight=5, suites="research,research-float32"),
 }
 
 
@@ -139,5 +139,6 @@ COMMANDS = {
     "second": Command(("kernels", "torch")),
     "third": Command(("chains", "layers", "training"), peers=ONE_COMPILED_PEER),
     "fourth": Command(("planner", "models"), peers=ONE_COMPILED_PEER),
+    "fifth": Command(("research",), peers=ONE_COMPILED_PEER),
     "all": Command(tuple(STAGES), minutes=55),
 }

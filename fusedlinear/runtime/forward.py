@@ -146,7 +146,9 @@ def chosen_plan(backend: str, problem: Problem, facts: Device) -> Plan:
     return planner.plan(problem, facts, Limits(kernels_only=backend == "triton"))
 
 
-def plan_route(problem: Problem, plan: Plan, facts: Device, limits: Limits, tensors: Sequence[Tensor]) -> Route:
+def plan_route(
+    problem: Problem, plan: Plan, facts: Device, limits: Limits, tensors: Sequence[Tensor]
+) -> Route:
     """Only the planner's own pick steps down if it spills. Any other plan is here because `tune` times it."""
     steps_down = MOST_STEPS_DOWN if plan == planner.plan(problem, facts, limits) else 0
     return Builder(facts, limits, steps_down).route(problem, plan, tensors)

@@ -107,7 +107,9 @@ def find(problem: Problem, device: Device) -> Plan | None:
         return None
     gpu, triton, _ = key = _key(problem, device)
     if key in entries:
-        return next((plan for plan in planner.short_list(problem, device) if _text(plan) == entries[key]), None)
+        return next(
+            (plan for plan in planner.short_list(problem, device) if _text(plan) == entries[key]), None
+        )
     if (earlier := chain_winners.key(problem)) and (gpu, triton, earlier) in entries:
         return chain_winners.plan(problem, device, entries[gpu, triton, earlier])
     return None

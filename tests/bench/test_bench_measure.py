@@ -15,7 +15,7 @@ from fusedlinear_bench.measure import conditions, measure, rotation
 from fusedlinear_bench.results import Entry, Row, Timing
 from fusedlinear_bench.scoring import mean_outcomes, score, summarise
 from fusedlinear_bench.timing import Timer, interleave, wall_timer
-from fusedlinear_bench.workload import build
+from fusedlinear_bench.workload import build, bytes_needed
 
 CPU = torch.device("cpu")
 NAMES = ["eager", "fused", "cublaslt"]
