@@ -8,14 +8,16 @@ import torch
 import fusedlinear as fl
 from fusedlinear.activations import resolve
 from fusedlinear.planning.plans import ChainStep, LayerStep
-from fusedlinear.runtime.support import kernel_device
-from support import DTYPES, ELEMENTWISE, PLAIN, assert_accurate, assert_within, fused, make, plain, run_plan
+from fusedlinear.planning import planner
+from fusedlinear.planning.planner import Limits
+from fusedlinear.runtime.forward import plan_route
+from support import DTYPES, ELEMENTWISE, PLAIN, assert_accurate, assert_within, device_facts, fused, make, plain, problem_for, run_plan
 
 FLOAT32_STEPS = {
     "inline": LayerStep(32, 32, 64, 4, 3, "split"),
     "staged": LayerStep(64, 64, 32, 4, 3, "split", staged=True),
     "vector": LayerStep(1, 8, 256, 4, 1, "vector"),
-    "chain": ChainStep(1, 64, 64, 4, "split", streamed=True),
+    "chain": ChainStep(64, 64, 4, "split", streamed=64),
 }
 each_float32_step = pytest.mark.parametrize("step", FLOAT32_STEPS.values(), ids=FLOAT32_STEPS)
 
@@ -52,7 +54,7 @@ LONG_SUMS = {
     "staged": (FLOAT32_STEPS["staged"], 16384, 8, 16),
     "tma": (LayerStep(64, 64, 32, 4, 3, "split", tma=True, staged=True), 8192, 64, 64),
     "plain": (LayerStep(64, 64, 16, 4, 3), 4096, 64, 64),
-    "chain": (ChainStep(1, 64, 32, 4, "split", streamed=True), 8192, 64, 64),
+    "chain": (ChainStep(64, 64, 4, "split", streamed=32), 8192, 64, 64),
     "split-K": (LayerStep(16, 32, 32, 4, 3, "split", splits=250), 16384, 4, 32),
 }
 
@@ -62,7 +64,7 @@ LONG_SUMS = {
 def test_a_long_sum_of_positive_terms_does_not_drift(kernels, form):
     step, inputs, rows, outputs = LONG_SUMS[form]
     spec, x, params = make([inputs, outputs], rows, None, device=kernels.device)
-    if form == "tma" and kernel_device("triton", x, params).capability < 90:
+    if form == "tma" and device_facts(x.device).capability < 90:
         pytest.skip("this GPU has no TMA")
     x, params = x.abs(), [param.abs() for param in params]
     ours, exact = run_plan((step,), spec, x, params)[0], plain(spec, x.double(), [p.double() for p in params])
@@ -111,16 +113,12 @@ def test_infinities_in_float32_operands_make_what_torch_makes(kernels, step):
 @pytest.mark.parametrize("rows", [20, 100])
 @pytest.mark.parametrize("widths", [[256, 96], [48, 64, 64]], ids=["layer", "chain"])
 def test_allowed_tf32_is_rounded_not_truncated(kernels, tf32, widths, rows):
-    from fusedlinear.planning import planner
-    from fusedlinear.runtime.problems import problem_of
-
     spec, x, params = make(widths, rows, None, device=kernels.device)
-    problem = problem_of(spec, x, params)
-    plans = [
-        p for p in planner.short_list(problem, kernel_device("triton", x, params)) if "tf32" in str(p[0])
-    ]
+    problem = problem_for(spec, x, params)
+    plans = [p for p in planner.short_list(problem, device_facts(x.device)) if "tf32" in str(p[0].step)]
+    routes = [plan_route(problem, p, device_facts(x.device), Limits(True), [x, *params]) for p in plans[:2]]
     exact = plain(spec, x.double(), [param.double() for param in params])
-    errors = [(run_plan(plan, spec, x, params)[0] - exact).norm() / exact.norm() for plan in plans[:2]]
+    errors = [(route.run([x, *params])[0] - exact).norm() / exact.norm() for route in routes]
     # One product is off by 2.9e-4 with rounded operands, and by 7.7e-4 with truncated ones.
     assert errors and all(1e-4 < error < 3.3e-4 * math.sqrt(spec.depth) for error in errors)
 
@@ -142,7 +140,7 @@ def test_a_non_finite_input_stays_in_its_row(backend, widths, activation, value,
 def test_padding_makes_no_nan_in_a_chain_or_its_gradients(kernels, dtype):
     spec, x, params = make([7, 10, 5, 3], 70, "tanh", dtype, kernels.device)
     x[2, 1] = math.inf
-    step = ChainStep(3, 64, 64, 4, "split" if dtype == torch.float32 else "native", resident=True)
+    step = ChainStep(64, 64, 4, "split" if dtype == torch.float32 else "native", resident=True)
     assert_accurate(spec, x, params, run_plan((step,), spec, x, params)[0])
     leaves = [tensor.requires_grad_() for tensor in (x, *params)]
     ours, theirs = (
@@ -218,7 +216,7 @@ def test_sine_and_its_derivative_are_right_at_angles_of_every_size(kernels, dtyp
 def test_a_hidden_sine_is_right_at_angles_of_every_size(kernels, dtype):
     x = _angles_of_every_size(64 * 16, dtype).view(64, 16).to(kernels.device, dtype)
     spec, eye = make([16, 16, 16], activation="sin", bias=False)[0], torch.eye(16).to(x)
-    step = ChainStep(2, 64, 64, 4, "split" if dtype == torch.float32 else "native", resident=True)
+    step = ChainStep(64, 64, 4, "split" if dtype == torch.float32 else "native", resident=True)
     assert_within(run_plan((step,), spec, x, [eye, eye])[0], x.sin(), x.double().sin(), 1.0)
 
 
@@ -233,7 +231,7 @@ def test_exact_sums_leave_an_activation_as_accurate_as_torchs(kernels, activatio
     x = (torch.randn(256, 16) * min(scale, torch.finfo(dtype).max / 8)).to(kernels.device, dtype)
     spec = make([16] * (2 + hidden), activation=activation, bias=False)[0]
     params = [torch.eye(16).to(x)] * spec.depth
-    step = ChainStep(spec.depth, 64, 64, 4, "split" if dtype == torch.float32 else "native")
+    step = ChainStep(64, 64, 4, "split" if dtype == torch.float32 else "native")
     assert_accurate(spec, x, params, run_plan((step,), spec, x, params)[0])
 
 
