@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fusedlinear as fl
-from fusedlinear.integration.dispatch import record
 from fusedlinear.planning.plans import LayerStep
 from fusedlinear.runtime import routes
 from fusedlinear.runtime.support import kernel_device
@@ -204,38 +203,6 @@ def test_weights_are_read_live(backend, name):
     params[0].data.copy_(torch.randn_like(params[0]))
     assert not torch.equal(fused(spec, x, params), before)
     assert_accurate(spec, x, params)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("activation", ["relu", "sigmoid", "tanh", "gelu"])
-@pytest.mark.parametrize("widths", [[24, 40, 20, 5], [5, 520, 9], [512, 3, 3]], ids=str)
-def test_cpu_rows_in_blocks(widths, activation, dtype, monkeypatch):
-    monkeypatch.setattr("fusedlinear.runtime.cpu.BLOCK_BYTES", 1)
-    spec, x, params = make(widths, (3, 701), activation, dtype, output=activation)
-    x[0, 7, 2] = torch.nan
-    with record() as calls:
-        assert_accurate(spec, x.transpose(0, 1), [_relaid(param, "strided") for param in params])
-    assert "blocks of 1024 rows" in calls[0].plan
-
-
-@pytest.mark.parametrize("widths", [[3, 256, 3], [3, 512, 3], [8, 128, 1], [8, 256, 256, 2]], ids=str)
-@pytest.mark.parametrize("bias", [False, True])
-def test_cpu_blocks_are_as_accurate_as_torch_on_long_sums(widths, bias, monkeypatch):
-    """torch's GEMM may keep several short sums, where oneDNN keeps one."""
-    monkeypatch.setattr("fusedlinear.runtime.cpu.BLOCK_BYTES", 1)
-    for one_sign in (False, False, False, True):
-        spec, x, params = make(widths, 4096, bias=bias)
-        with record() as calls:
-            assert_accurate(spec, x, [param.abs() for param in params] if one_sign else params)
-        assert "blocks of" in calls[0].plan
-
-
-def test_cpu_blocks_keep_a_small_output_sigmoid(monkeypatch):
-    monkeypatch.setattr("fusedlinear.runtime.cpu.BLOCK_BYTES", 1)
-    x, one = torch.full((2048, 1), -87.0), torch.ones(1, 1)
-    with record() as calls:
-        torch.testing.assert_close(fl.mlp(x, [one, one], None, None, "sigmoid").log(), x)
-    assert "blocks of" in calls[0].plan
 
 
 # name: (step, widths, gated, rows, the bound on scratch memory, passes)

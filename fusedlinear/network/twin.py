@@ -30,10 +30,15 @@ def _may_overwrite(network: Network, value: int, reader: int) -> bool:
     return not any(network.stages[each - network.tensors].op.is_view for each in network.readers[value])
 
 
+def overwrites(network: Network, value: int) -> bool:
+    """Whether `twin_in_place` computes `value` in the memory of its first read, if their shapes agree."""
+    op, reads, _ = network.stages[value - network.tensors]
+    return op.in_place_form() is not None and _may_overwrite(network, reads[0], value)
+
+
 def _overwriting(stage: Stage, axis: int) -> TorchForm:
     plain, in_place = stage.op.torch_form(axis), stage.op.in_place_form()
-    if in_place is None:
-        return plain
+    assert in_place is not None
 
     def call(first: Tensor, *others: Tensor) -> Tensor:
         fits = first.is_floating_point() and all(
@@ -91,13 +96,14 @@ def twin_in(network: Network, dtype: torch.dtype) -> Function:
     return lambda tensors: function([in_dtype(each, dtype) for each in tensors])
 
 
-@functools.lru_cache(maxsize=4096)
-def twin_in_place(network: Network) -> Function:
-    """`twin` for plain tensors with no gradients and no autocast: stages overwrite what is no longer needed."""
-    forms = [
-        _overwriting(stage, network.axis)
-        if _may_overwrite(network, stage.reads[0], value)
-        else stage.op.torch_form(network.axis)
+def forms_in_place(network: Network) -> list[TorchForm]:
+    """For plain tensors with no gradients and no autocast: stages overwrite what is no longer needed."""
+    return [
+        _overwriting(stage, network.axis) if overwrites(network, value) else stage.op.torch_form(network.axis)
         for value, stage in network.numbered()
     ]
-    return write_function(network, forms)
+
+
+@functools.lru_cache(maxsize=4096)
+def twin_in_place(network: Network) -> Function:
+    return write_function(network, forms_in_place(network))

@@ -23,6 +23,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
 # torch.backends.cuda.matmul.fp32_precision, in a quarter of the time.
 cuda_matmul_precision: Callable[[], str] = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+onednn_precision: Callable[[], str] = partial(torch._C._get_fp32_precision_getter, "mkldnn", "matmul")
 function_modes_on: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 without_function_modes = torch._C.DisableTorchFunction
 below_autograd = torch._C._AutoDispatchBelowAutograd  # operators called inside skip their autograd kernels
@@ -169,8 +170,11 @@ def has_onednn_linear(dtype: torch.dtype) -> bool:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    """oneDNN's fused layer on the CPU, for dense parameters. It has no backward."""
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, activation, [], "")
+    """oneDNN's fused layer on the CPU. It has no backward, and would be very slow on a strided weight."""
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(
+        x.contiguous(), weight.contiguous(), bias, activation, [], ""
+    )
 
 
 def has_global_hooks() -> bool:
