@@ -13,7 +13,7 @@ from fusedlinear.network.graph import Network, Stage
 from fusedlinear.network.stages import PARAM, READ, Elementwise, Join, Linear, Reduce, Slice
 from fusedlinear.network.twin import twin, twin_in
 from fusedlinear.runtime import cpu, onednn
-from support import DTYPES, assert_accurate, assert_within, fused, make
+from support import DTYPES, assert_accurate, assert_within, fused, make, plain
 
 ADD, RELU, TANH = Elementwise("add", (READ, READ)), Elementwise("relu"), Elementwise("tanh")
 
@@ -207,3 +207,42 @@ def test_a_result_may_be_changed_in_place_under_autograd(products):
     expected = y.sum()
     y.mul_(scale).sum().backward()
     torch.testing.assert_close(scale.grad, expected)
+
+
+@pytest.mark.parametrize("activation", ["relu", "sigmoid", "tanh", "gelu"])
+@pytest.mark.parametrize("rows", [300, (3, 100)], ids=str)
+def test_training_gives_torchs_own_derivatives_of_two_orders(activation, rows):
+    chain, x, params = make([8, 16, 16, 2], rows, activation, output=activation)
+    leaves = [each.requires_grad_() for each in (x, *params)]
+
+    def derivatives(function):
+        first = torch.autograd.grad(function(chain, x, params).square().sum(), leaves, create_graph=True)
+        return *first, *torch.autograd.grad(first[0].square().sum(), leaves)
+
+    torch.testing.assert_close(derivatives(fused), derivatives(plain), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("x", "error", "message"),
+    [
+        (torch.ones(2, 5), ValueError, r"weight has shape \(3, 4\); expected \(out_features, 5\)"),
+        (torch.ones(()), ValueError, r"x has shape \(\)"),
+        (torch.ones(2, 4).double(), TypeError, "weight has dtype torch.float32"),
+        (torch.ones(0, 4).double(), TypeError, "weight has dtype torch.float32"),
+        (torch.ones(2, 4).long(), TypeError, "x has dtype torch.int64"),
+        (torch.ones(2, 4, device="meta"), ValueError, "weight is on device cpu"),
+    ],
+)
+def test_a_small_call_refuses_a_bad_input_after_a_good_one(x, error, message):
+    layer = fl.FusedLinear(4, 3, activation="relu")
+    layer(torch.ones(2, 4))
+    with pytest.raises(error, match=message):
+        layer(x)
+
+
+def test_a_small_call_sees_that_a_parameter_has_changed_shape():
+    layer, x = fl.FusedLinear(4, 3, activation="relu"), torch.ones(2, 4)
+    layer(x)
+    layer.bias.data = torch.ones(1)  # which torch would broadcast
+    with pytest.raises(ValueError, match=r"bias has shape \(1,\)"):
+        layer(x)

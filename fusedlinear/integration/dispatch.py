@@ -22,7 +22,13 @@ from fusedlinear.network.graph import Network
 from fusedlinear.network.twin import twin
 from fusedlinear.planning.problem import BYTES
 from fusedlinear.runtime import torch_ops
-from fusedlinear.runtime.checks import autocast_dtype, check_call, compute_dtype
+from fusedlinear.runtime.checks import (
+    autocast_dtype,
+    check_call,
+    compute_dtype,
+    has_valid_parameters,
+    is_dense,
+)
 from fusedlinear.runtime.forward import choose_forward
 from fusedlinear.runtime.private import (
     TRACING_TYPES,
@@ -73,6 +79,11 @@ def _choose(
     return (choose_training if training else choose_forward)(backend, network, tensors)
 
 
+def _is_small(x: Tensor) -> bool:
+    """Whether a call on the CPU goes straight to its twin."""
+    return 0 < x.numel() <= FEW_ELEMENTS and state.backend == "auto" and state.calls is None
+
+
 def _serve(network: Network, tensors: Sequence[Tensor], chain: Chain | None) -> Sequence[Tensor]:
     """The arguments of a `chain` are checked. Each step of the warm path costs a hundredth of a small call."""
     if intercepted() or not PLAIN.issuperset(map(type, tensors)):
@@ -82,11 +93,16 @@ def _serve(network: Network, tensors: Sequence[Tensor], chain: Chain | None) -> 
             return _serve_unusual(network, tensors, chain)
         with without_function_modes():  # that mode would slow each look at a tensor, and changes nothing here
             return _serve(network, tensors, chain)
+    if chain and tensors[0].is_cpu and _is_small(tensors[0]) and has_valid_parameters(chain, tensors):
+        try:
+            return twin(network)(tensors)
+        except RuntimeError:  # x does not fit, and the checks below say how
+            pass
     training = torch.is_grad_enabled() and needs_gradients(tensors)
     try:
         route = lookup(_choose, (state.backend, network, training, chain), tensors, network.inputs or 1)
     except (RuntimeError, IndexError):  # a key needs strides, memory and a last dimension
-        if tensors[0].dim() and all(map(_is_dense, tensors)):
+        if tensors[0].dim() and all(map(is_dense, tensors)):
             raise
         return _serve_unusual(network, tensors, chain)
     outputs = route.run(tensors)
@@ -105,9 +121,8 @@ def run(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
 def run_network(network: Network, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Serve any network. Whatever the kernels cannot take runs on its twin, with torch's own errors."""
     x = tensors[0]
-    if type(x) is Tensor and x.is_cpu and not is_compiling() and x.numel() <= FEW_ELEMENTS:  # noqa: SIM102
-        if state.backend == "auto" and state.calls is None:
-            return twin(network)(tensors)
+    if type(x) is Tensor and x.is_cpu and not is_compiling() and _is_small(x):
+        return twin(network)(tensors)
     return _serve(network, tensors, None)
 
 
@@ -119,10 +134,6 @@ def run_in_graph(fields: tuple[Any, ...], x: Tensor, *params: Tensor) -> Tensor:
         check_call(chain, x, params)
         return torch_ops.forward(chain, x, params)
     return run(chain, x, params)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 @constant_when_traced
@@ -138,7 +149,7 @@ def _why_no_operator(tensors: Sequence[Tensor]) -> str | None:
     x, backend = tensors[0], state.backend
     if transformed():
         return "torch.func or forward-mode AD is active"
-    if not all(type(each) in (Tensor, nn.Parameter, *TRACING_TYPES) and _is_dense(each) for each in tensors):
+    if not all(type(each) in (Tensor, nn.Parameter, *TRACING_TYPES) and is_dense(each) for each in tensors):
         return "a tensor is sparse, nested or of a subclass"
     if not is_compiling() and not any(isinstance(tensor, TRACING_TYPES) for tensor in tensors):
         return "a mode or a tracer needs to see each operation"

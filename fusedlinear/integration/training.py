@@ -26,7 +26,7 @@ from fusedlinear.planning import planner
 from fusedlinear.planning.backward import backward_plan, training_cut
 from fusedlinear.planning.plans import TorchStep
 from fusedlinear.planning.problem import Device
-from fusedlinear.runtime import forward, torch_ops
+from fusedlinear.runtime import cpu, forward, torch_ops
 from fusedlinear.runtime.checks import compute_dtype, is_valid
 from fusedlinear.runtime.private import copies, has_saved_tensor_hooks
 from fusedlinear.runtime.problems import Unfit, dtype_name, problem_of
@@ -141,7 +141,11 @@ def _choose_node(backend: str, chain: Chain, facts: Device, tensors: Sequence[Te
 def choose_training(backend: str, network: Network, tensors: Sequence[Tensor]) -> Route:
     facts = kernel_device(backend, tensors)
     if not isinstance(facts, Device):
-        return torch_route(twin(network), facts)
+        return (
+            cpu.training_route(network, tensors, facts)
+            if tensors[0].is_cpu
+            else torch_route(twin(network), facts)
+        )
     taken: dict[Chain, Route] = {}
 
     def run_node(chain: Chain, tensors: Sequence[Tensor]) -> Tensor:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from fusedlinear.network.chain import Chain
+from fusedlinear.runtime.private import metadata_guard
+
+MOST_CHECKED = 1024  # a model may compute new parameters for each call
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -47,6 +54,23 @@ def is_valid(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> bool:
         check_call(chain, x, params)
     except Exception:
         return False
+    return True
+
+
+# By a chain and the identity of its first weight: a quick test that its parameters are still as checked.
+_checked: dict[tuple[Chain, int], Callable[..., bool]] = {}
+
+
+def has_valid_parameters(chain: Chain, tensors: Sequence[Tensor]) -> bool:
+    """For a call on the CPU: whether the parameters, which follow x, pass `check_call` with some x."""
+    key, params = (chain, id(tensors[1])), tensors[1:]
+    if (guard := _checked.get(key)) is not None and guard(*params):
+        return True
+    if not (all(map(is_dense, params)) and is_valid(chain, tensors[0], params)):
+        return False
+    if len(_checked) >= MOST_CHECKED:
+        _checked.clear()
+    _checked[key] = metadata_guard(params)
     return True
 
 

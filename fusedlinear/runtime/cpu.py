@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedlinear.network.graph import Network
 from fusedlinear.network.stages import Elementwise, Linear
-from fusedlinear.network.twin import Function, forms_in_place, overwrites, twin_in_place, write_function
+from fusedlinear.network.twin import Function, forms_in_place, overwrites, twin, twin_in_place, write_function
 from fusedlinear.planning.problem import Problem, power_of_two
 from fusedlinear.runtime import onednn
 from fusedlinear.runtime.problems import Unfit, has_plain_rows, problem_of
@@ -190,3 +190,29 @@ def route(network: Network, tensors: Sequence[Tensor], reason: str) -> Route:
     """For a call with no gradients and no autocast. `reason` says why no kernel runs it."""
     choose = partial(_route, network, reason)
     return choose(tensors) if has_plain_rows(network, tensors) else by_exact_shapes(choose, network.inputs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _twin_for_training(network: Network) -> Function:
+    forms = [stage.op.torch_form(network.axis) for stage in network.stages]
+    for value, (op, reads, _) in network.numbered():
+        source, activation = network.stage(reads[0]), op.activation if isinstance(op, Elementwise) else None
+        is_sole_reader = network.readers[reads[0]] == [value] and reads[0] not in network.outputs
+        if (
+            source
+            and source.op == Linear()
+            and is_sole_reader
+            and activation
+            and activation.kind.saves == "output"
+        ):
+            forms[value - network.tensors] = activation.apply_in_place
+    return write_function(network, forms)
+
+
+def training_route(network: Network, tensors: Sequence[Tensor], reason: str) -> Route:
+    """An activation overwrites a layer's sums if no derivative reads them.
+
+    With more than two axes the sums are a view, whose gradient autograd would then have to copy.
+    """
+    are_matrices = all(each.dim() <= 2 for each in tensors)
+    return torch_route(_twin_for_training(network) if are_matrices else twin(network), reason)
