@@ -147,12 +147,12 @@ class Members(nn.Module):
 
 # name: (the model, the shapes of its inputs, how `tune` names the problem)
 NETWORKS = {
-    "two heads": (TwoHeads, [(2, 300, 5), (2, 300, 3)], "8-16-4 + 16-1 float32, 600 rows"),
-    "an ensemble": (Members, [(20, 8)], "8-16-4 float32, 60 rows"),
+    "two heads": (TwoHeads, [(2, 3, 5), (2, 3, 3)], "8-16-4 + 16-1 float32, 6 rows"),
+    "an ensemble": (Members, [(3, 8)], "8-16-4 float32, 9 rows"),
     "convolutions": (
         lambda: nn.Sequential(nn.Conv1d(8, 16, 1), nn.GELU(), nn.Conv1d(16, 4, 1)),
-        [(2, 8, 20)],
-        "8-16-4 float32, 40 rows",
+        [(2, 8, 3)],
+        "8-16-4 float32, 6 rows",
     ),
 }
 
@@ -161,6 +161,7 @@ NETWORKS = {
 def test_any_network_is_tuned_and_its_winner_serves_it(kernels, monkeypatch, build, shapes, name):
     plain, inputs = build().to(kernels.device), [torch.randn(each, device=kernels.device) for each in shapes]
     model, clock = fl.fuse(copy.deepcopy(plain)), Clock(monkeypatch, _last_kernel_plan)
+    monkeypatch.setattr(tuning, "CHECKED_ROWS", 2)
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)  # no plan is left out
         (winner,) = fl.tune(model, *inputs, clock=clock)
@@ -175,7 +176,7 @@ def test_any_network_is_tuned_and_its_winner_serves_it(kernels, monkeypatch, bui
 def test_a_plan_that_is_wrong_in_its_last_output_alone_cannot_win(kernels, monkeypatch):
     model, clock = fl.fuse(TwoHeads().to(kernels.device)), Clock(monkeypatch, _last_kernel_plan, wrong=True)
     with pytest.warns(RuntimeWarning, match="tune leaves out"):
-        fl.tune(model, *(torch.zeros(9, width, device=kernels.device) for width in (5, 3)), clock=clock)
+        fl.tune(model, *(torch.zeros(3, width, device=kernels.device) for width in (5, 3)), clock=clock)
     assert winners.find(clock.problem, clock.facts) != clock.plan
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fusedlinear.activations import IDENTITY, Activation
@@ -42,6 +43,20 @@ class Function(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         return self.activation.apply(z)
+
+
+class _FlopCounter(TorchDispatchMode):
+    """FlopCounterMode without its module hooks, which fail on a model that differentiates by its own input."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torch.utils.flop_counter import flop_registry  # slow to import
+
+        result = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(func.overloadpacket):
+            self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        return result
 
 
 @dataclass
@@ -82,11 +97,9 @@ class Workload:
         """Operations in the matrix products of one call."""
         case = self.case
         if case.model:
-            from torch.utils.flop_counter import FlopCounterMode  # slow to import
-
-            with FlopCounterMode(display=False) as counter:
+            with _FlopCounter() as counter:
                 self.call(self.model)()
-            return counter.get_total_flops()
+            return counter.flops
         first, *others = _weight_sizes(case)
         return 2 * case.rows * (2 * first + 3 * sum(others) if case.train else first + sum(others))
 
