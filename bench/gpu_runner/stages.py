@@ -124,6 +124,7 @@ STAGES: dict[str, Stage] = {
     "training": Benchmark(weight=2, suites="training"),
     "planner": Audit(weight=5),
     "models": Benchmark(weight=3, suites="wide-models,models"),
+    "research": Benchmark(weight=5, suites="research,research-float32"),
 }
 
 
@@ -138,5 +139,6 @@ COMMANDS = {
     "second": Command(("kernels", "torch")),
     "third": Command(("chains", "layers", "training"), peers=ONE_COMPILED_PEER),
     "fourth": Command(("planner", "models"), peers=ONE_COMPILED_PEER),
+    "fifth": Command(("research",), peers=ONE_COMPILED_PEER),
     "all": Command(tuple(STAGES), minutes=55),
 }
