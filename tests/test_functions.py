@@ -28,7 +28,7 @@ ARGUMENTS = {
     **{name: [("x", "y"), ("x", 0.3), (0.3, "x")] for name in ("add", "sub", "mul")},
     **{name: [("x", "y"), ("x", 0.5)] for name in ("div", "gt", "ge", "lt", "le")},
     **{name: [("x", "y")] for name in ("maximum", "minimum", "atan2")},
-    **{name: [("x", "y", "z", 0.3)] for name in ("addcmul", "addcdiv")},
+    **{name: [("x", "y", "z", 0.5)] for name in ("addcmul", "addcdiv")},
     **{name: [("x", 0.3)] for name in ("celu", "softshrink", "hardshrink")},
     "pow": [("x", "y"), (1.7, "x"), *(("x", each) for each in (*POWERS, 0, 1, 5, 1.3))],
     "add_scaled": [("x", "y", 0.3)],

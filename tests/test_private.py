@@ -108,3 +108,24 @@ def test_below_autograd_nothing_is_recorded():
     x = torch.ones(2, requires_grad=True)
     with private.below_autograd():
         assert x.sin().grad_fn is None
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_saved_tensors_are_released_unless_the_graph_is_retained(retain):
+    alive = []
+
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(saved := torch.ones(2))
+            ctx.reference = weakref.ref(saved)
+            return x + 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            private.release_saved_tensors(ctx)
+            alive.append(ctx.reference() is not None)
+            return grad
+
+    Saving.apply(torch.ones(2, requires_grad=True)).sum().backward(retain_graph=retain)
+    assert alive == [retain]

@@ -253,7 +253,7 @@ def test_right_kernels_of_random_shapes_pass_forward_and_backward(steps, kernels
     "strides", [(1, 777), (1040, 1), (96, 3), (2, 1000), (4096, 16), (0, 2), (24, 0)], ids=str
 )
 def test_a_stand_in_keeps_the_alignment_of_strides_and_does_not_overlap(steps, strides):
-    small = steps.self_check.small_layout(Layout("float16", strides), (67, 20), 20).strides
+    small = steps.stand_ins.small_layout(Layout("float16", strides), (67, 20), 20).strides
     assert [(min(s, 2), math.gcd(s, 16)) for s in small] == [(min(s, 2), math.gcd(s, 16)) for s in strides]
     addresses = {row * small[0] + column * small[1] for row in range(67) for column in range(20)}
     assert len(addresses) == (67 if strides[0] else 1) * (20 if strides[1] else 1)

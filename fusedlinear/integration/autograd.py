@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusedlinear.network.chain import Chain
 from fusedlinear.runtime import backward, torch_ops
-from fusedlinear.runtime.private import has_memory, intercepted
+from fusedlinear.runtime.private import has_memory, intercepted, release_saved_tensors
 from fusedlinear.runtime.torch_ops import matrix
 
 
@@ -81,11 +81,16 @@ def gradients(ctx: Any, grad: Tensor | None, grad_sums: Sequence[Tensor | None])
 
     branches = len(chain.activations)
     x, weights, saved = tensors[0], tensors[1 : 1 + branches], tensors[1 + branches :]
-    derivative = (chain.activations[0], _needs(chain, wanted), grad, saved)
+    derivative = (chain.activations[0], _needs(chain, wanted), grad)
     if saved and not given and _kernels_apply(grad):
-        found = backward.layer_derivative(ctx.backend, *derivative)
+        found = backward.layer_derivative(ctx.backend, *derivative, saved)
+        del (
+            tensors,
+            saved,
+        )  # torch, too, has freed an activation before it makes the gradient of the layer's input
+        release_saved_tensors(ctx)
     else:
-        found = torch_ops.layer_derivative(*derivative, grad_sums)
+        found = torch_ops.layer_derivative(*derivative, saved, grad_sums)
     return _products(chain, wanted, found, x, weights)
 
 

@@ -72,7 +72,8 @@ def _run_chain(chain: Chain, facts: Device, run_node: RunNode, *tensors: Tensor)
 def _with_whole_chains(network: Network) -> Network:
     chains = {found.values[-1]: found for found in chains_in(network)}
     inner = {value for found in chains.values() for value in found.values[:-1]}
-    number, stages = {at: at for at in range(network.tensors)}, []
+    number = {at: at for at in range(network.tensors)}
+    stages: list[Stage] = []
     for value, stage in network.numbered():
         if value in chains:
             stage = Stage(_Whole(chains[value].chain), chains[value].tensors)

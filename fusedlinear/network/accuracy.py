@@ -51,14 +51,15 @@ def _summed(op: Op, form: TorchForm, x: Tensor, result: Tensor) -> Tensor | floa
 def magnitudes(network: Network, tensors: Sequence[Tensor]) -> list[Tensor]:
     """For each output, `|x| @ |W|.T + |b|` of the last layer before it, carried through the stages after that.
 
-    That is the size of what its accumulator adds up. In float64 torch is the reference, and its error cannot
-    stand for that of the earlier layers. There their sums are carried along too, with the size of each
-    formula's intermediate results.
+    That is the size of what its accumulator adds up. A stage that follows no layer counts the size of its own
+    result instead. In float64 torch is the reference, and its error cannot stand for that of earlier stages.
+    There every layer's sums and every formula's intermediate results are carried along too.
     """
     carries = tensors[0].dtype == torch.float64
     values = [in_dtype(tensor.detach(), torch.float64) for tensor in tensors]
     sizes = [torch.zeros_like(value, dtype=torch.float64) for value in values]
-    for op, reads, params in network.stages:
+    layers = {value for value, stage in network.numbered() if isinstance(stage.op, Linear)}
+    for value, (op, reads, params) in network.numbered():
         form, operands = form_in(op, torch.float64, network.axis), [values[at] for at in reads + params]
         values.append(form(*operands))
         if isinstance(op, Linear):
@@ -66,7 +67,9 @@ def magnitudes(network: Network, tensors: Sequence[Tensor]) -> list[Tensor]:
             sizes.append(form(x + sizes[reads[0]] if carries else x, *others))
         else:
             carried = _carried(op, network.axis, operands, [sizes[at] for at in reads])
-            if carries and isinstance(op, Elementwise) and not op.activation and op != PRODUCT:
+            is_formula = isinstance(op, Elementwise) and not op.activation and op != PRODUCT
+            follows_no_layer = layers.isdisjoint(network.ancestors(value))
+            if op.instructions and (follows_no_layer or (carries and is_formula)):
                 carried = carried + values[-1].double().abs()
             sizes.append(carried + _summed(op, form, operands[0], values[-1]))
     return [sizes[at] for at in network.outputs]

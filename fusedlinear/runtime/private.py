@@ -69,6 +69,11 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """Inside a backward pass, drop the node's references to what it saved, unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
 def only_vmap() -> bool:
     """Whether one `vmap`, and no other transform, mode or tracer, is active."""
     levels = torch._C._functorch.get_interpreter_stack() or ()

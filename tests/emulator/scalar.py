@@ -68,7 +68,7 @@ PLAIN = {
     "add": operator.add, "sub": operator.sub, "neg": operator.neg, "abs": np.abs, "div": _divide,
     "and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert,
     "ex2": np.exp2, "lg2": np.log2, "sin": np.sin, "cos": np.cos, "tanh": np.tanh, "sqrt": np.sqrt,
-    "rcp": np.reciprocal, "rsqrt": lambda a: a**-0.5, "copysign": lambda a, b: np.copysign(b, a),
+    "rcp": np.reciprocal, "rsqrt": lambda a: 1 / np.sqrt(a), "copysign": lambda a, b: np.copysign(b, a),
     "rem": np.fmod, "popc": np.bitwise_count,
 }  # fmt: skip
 

@@ -145,7 +145,8 @@ class Formulas:
         }
         source = parts[first].wide
         for kind in others:
-            source = f"tl.where({self.mask([own == kind for own in kinds])}[None, :], {parts[kind].wide}, {source})"
+            mask = self.mask([own == kind for own in kinds])
+            source = f"tl.where({mask}[None, :], {parts[kind].wide}, {source})"
         return Tile(self.assign(self.lines, "joined", source))
 
     def _uniform(self, lanes: Lanes, loop: Loop | None) -> Tile:
@@ -162,7 +163,7 @@ class Formulas:
             source = self._formula(values, lanes, loop)
         name, readers = str(stage.op).split("(")[0].split()[0], self._readers(value)
         if Linear in readers and len(readers) > 1 and BYTES[self.problem.dtypes[value]] == 2:
-            # It has to be rounded for a product anyway, and waits for its other readers in half the registers.
+            # A product needs it rounded anyway, and it then waits for its other readers in half the registers.
             return Tile(
                 self.assign(self.place(loop), name, f"cast({source}, tl.{self.problem.dtypes[value]})"), False
             )
@@ -274,11 +275,12 @@ class Formulas:
         return f"{sums} + " + (f"widen(cast({tile.name}, tl.{dtype}))" if is_cast else tile.wide)
 
     def padded_with_zeros(self, lanes: Lanes, loop: Loop | None) -> str:
-        """A tile that a product can take: an infinity in its padding would meet a zero weight and make NaN."""
+        """A tile that a product can take: an infinity in its padding times a zero weight would be NaN."""
         tile = self.tile(lanes, loop)
         if tile.has_zero_padding or (None not in lanes and not (loop and loop.is_ragged)):
             return tile.name
-        return f"tl.where({self.span([lane and lane.index for lane in lanes], loop)}[2][None, :], {tile.wide}, 0.0)"
+        span = self.span([lane and lane.index for lane in lanes], loop)
+        return f"tl.where({span}[2][None, :], {tile.wide}, 0.0)"
 
     def product(self, value: int, indices: Sequence[int | None], loop: Loop | None) -> str:
         """Source for these columns of a Linear stage."""

@@ -157,7 +157,7 @@ class LayerRunner:
                 calls = self._before.call(before), self._after.call(after)
                 block = Block(min(most_rows, rows - start), len(part), *calls, None, weights, targets)
                 if self._step.staged:
-                    # Staged weights serve every block of rows, but a width that is compiled in cannot be 0.
+                    # Staged weights serve all blocks of rows, but a compiled-in width cannot be 0.
                     block = self._stage(block, *scratch, 0 if start and self._n > FIXED_WIDTH else len(part))
                 self._form(block)
 

@@ -19,13 +19,14 @@ from fusedlinear.runtime import torch_ops
 from fusedlinear.runtime.problems import torch_dtype
 from fusedlinear.runtime.routes import Route
 from fusedlinear.runtime.settings import warn_once
-from fusedlinear.runtime.triton import self_check
+from fusedlinear.runtime.triton import self_check, stand_ins
 from fusedlinear.runtime.triton.chain import ChainRunner
 from fusedlinear.runtime.triton.chain_backward import ChainBackwardRunner
-from fusedlinear.runtime.triton.check_inputs import Inputs, Random, coarse_dtype, laid_out
+from fusedlinear.runtime.triton.check_inputs import Inputs, coarse_dtype
 from fusedlinear.runtime.triton.derivative import DerivativeRunner
 from fusedlinear.runtime.triton.driver import VERSION, KernelError, on_device
 from fusedlinear.runtime.triton.layer import LayerRunner
+from fusedlinear.runtime.triton.random_tensors import Random, laid_out
 
 # What each check found: None, or how the variant was wrong.
 verdicts: dict[Hashable, str | None] = {}
@@ -46,7 +47,7 @@ def _guarded(
     device: torch.device,
     variant: Hashable = None,
 ) -> Route:
-    """`variant`, or else `check`'s arguments, name what is checked. With no `fallback`, a failure is an error."""
+    """`variant`, or else `check`'s arguments, name what is checked. With no `fallback`, a failure raises."""
     description = ("triton", text)
     serve: Callable[..., Any]
     key = (check.func, variant or check.args)
@@ -121,9 +122,9 @@ def _check_forward(
     problem: Problem, step: LayerStep | ChainStep, facts: Device, device: torch.device
 ) -> str | None:
     samples = ((tensors,) for tensors in Inputs(Random(device), problem, kinked=()).samples())
-    runner = self_check.as_matrices(problem, forward_runner(problem, step, _stand_in(facts)))
+    runner = stand_ins.as_matrices(problem, forward_runner(problem, step, _stand_in(facts)))
     return self_check.mismatch(
-        runner, self_check.forward_twin(problem), samples, torch.float64, coarse_dtype(problem)
+        runner, stand_ins.forward_twin(problem), samples, torch.float64, coarse_dtype(problem)
     )
 
 
@@ -136,9 +137,9 @@ def forward_route(
     fallback: Callable[..., Sequence[Tensor]] | None,
 ) -> Route:
     if isinstance(step, LayerStep):
-        small = self_check.small_problem(problem, (2 * step.m + 3 if step.m > 1 else 3), narrow=True)
+        small = stand_ins.small_problem(problem, (2 * step.m + 3 if step.m > 1 else 3), narrow=True)
     else:
-        small = self_check.small_problem(problem, _check_rows(step.rows), narrow=False)
+        small = stand_ins.small_problem(problem, _check_rows(step.rows), narrow=False)
     # Networks that differ only in their numbers share a kernel, and so a verdict.
     variant = (runner.source, small.layouts, small.widths, small.dtypes, small.shape, step, facts, device)
     check = partial(_check_forward, small, step, facts, device)
@@ -175,8 +176,8 @@ def derivative_route(
     device: torch.device,
     strict: bool,
 ) -> Route:
-    narrow = self_check.small_width(n)
-    small = self_check.small_layout(grad, (_check_rows(32), narrow), n)
+    narrow = stand_ins.small_width(n)
+    small = stand_ins.small_layout(grad, (_check_rows(32), narrow), n)
     check = partial(_check_derivative, activation, narrow, small, wanted, facts, device)
     fallback = None if strict else partial(torch_ops.layer_derivative, activation, wanted)
     runner = DerivativeRunner(activation, n, grad, wanted, facts)
@@ -213,9 +214,9 @@ def chain_backward_route(
 ) -> Route:
     rows, n = _check_rows(plan.rows), problem.products[-1].outputs
     small = (
-        self_check.small_problem(problem, rows, narrow=False),
+        stand_ins.small_problem(problem, rows, narrow=False),
         plan,
-        self_check.small_layout(grad, (rows, n), n),
+        stand_ins.small_layout(grad, (rows, n), n),
     )
     check = partial(_check_chain_backward, chain, *small, wanted, facts, device)
     fallback = None if strict else partial(torch_ops.chain_gradients, chain, wanted)

@@ -1,0 +1,46 @@
+"""Random values for the self-check, and tensors that hold them in a given layout."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fusedlinear.planning.problem import Layout
+from fusedlinear.runtime.problems import torch_dtype
+
+GRADIENT_SIZE = 1 / 16  # so that a sum over all rows stays within float16's range
+
+
+def laid_out(values: Tensor, layout: Layout) -> Tensor:
+    """`values` in `layout`, with NaN in its gaps. Along a stride of 0 the first value stands for all."""
+    shape, offset = values.shape, int(not layout.aligned)
+    layout = layout._replace(strides=layout.strides[-values.dim() :])
+    extent = 1 + offset + sum((size - 1) * stride for size, stride in zip(shape, layout.strides, strict=True))
+    memory = values.new_full((extent,), math.nan, dtype=torch.float32).to(torch_dtype(layout.dtype))
+    tensor = memory.as_strided(shape, layout.strides, offset)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in layout.strides)
+    tensor[distinct] = values[distinct].to(tensor.dtype)
+    return tensor
+
+
+class Random:
+    """Float64 values from a generator of their own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._generator = device, torch.Generator(device).manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self.device, dtype=torch.float64)
+
+    def near_one(self, *shape: int) -> Tensor:
+        """Of either sign, and between 0.5 and 1.5 in size: a zero would hide what it multiplies."""
+        values = torch.rand(shape, generator=self._generator, device=self.device, dtype=torch.float64) * 2 - 1
+        return values + torch.copysign(values.new_tensor(0.5), values)
+
+    def choices(self, rows: Tensor, count: int) -> Tensor:
+        return rows[torch.randint(len(rows), (count,), generator=self._generator, device=self.device)]
+
+    def gradient(self, layout: Layout, rows: int, width: int) -> Tensor:
+        return laid_out(GRADIENT_SIZE * self.near_one(rows, width), layout)
