@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fusedlinear as fl
+from fusedlinear.integration.dispatch import record
 from stale_parameters import EDITS, assert_differentiates_the_forward_pass
 from support import ELEMENTWISE, assert_accurate, assert_gradients_accurate, assert_within, fused, make, plain
 
@@ -194,9 +195,10 @@ def test_a_chain_that_was_differentiated_twice_runs_on_torch_ops_from_then_on(la
         (slope,) = torch.autograd.grad(function(spec, x, params).sum(), x, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), leaves[:-1])
 
-    for _ in range(3):
-        torch.testing.assert_close(derivatives(fused), derivatives(plain))
-        assert launches == ["chain"]
+    with record() as calls:
+        for _ in range(3):
+            torch.testing.assert_close(derivatives(fused), derivatives(plain))
+    assert ([call.route for call in calls], launches) == (["triton", "torch", "torch"], ["chain"])
 
 
 @pytest.mark.launches_nothing

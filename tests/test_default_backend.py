@@ -24,8 +24,9 @@ def torch_wins_wide_layers(monkeypatch):
     estimate = planner.microseconds
 
     def microseconds(problem, step, device):
-        wide = max(problem.widths) > 256
-        return 0.0 if wide and step == TorchStep() else estimate(problem, step, device)
+        if max(problem.widths) <= 256:
+            return estimate(problem, step, device)
+        return 0.0 if step == TorchStep() else 1e6
 
     monkeypatch.setattr(planner, "microseconds", microseconds)
     monkeypatch.setattr(support, "_serves", lambda backend, x: True)
@@ -55,7 +56,7 @@ def test_torchs_gemm_runs_where_it_wins_and_the_route_says_so(
 @pytest.mark.parametrize("training", [False, True])
 def test_a_mixed_route_under_autocast(launches, training):
     spec, x, params = make([8, 300, 16, 16, 4], 40, "tanh", device=DEVICE)
-    with torch.autocast(DEVICE, torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16), record():  # unrecorded, a small CPU call takes a short cut
         ours, peer = (f(spec, x, [p.requires_grad_(training) for p in params]) for f in (fused, plain))
     assert_within(ours, peer, plain(spec, x.double(), [param.double() for param in params]))
     assert launches == ["chain"]
