@@ -2,30 +2,37 @@
 PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
+PYTEST = -m pytest -n auto --dist worksteal
 
-.PHONY: bench test lint test-oldest test-emulated
+.PHONY: bench test test-slow lint test-oldest test-emulated
 
 bench: $(VENV)/.run
 	$(VENV)/bin/fusedlinear-bench run $(ARGS)
 
 test: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest -n auto --dist worksteal $(ARGS)
+	$(VENV)/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(VENV)/bin/python $(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-# The kernel and launch tests on the oldest supported stack. Its interpreter needs an older NumPy.
+# On the oldest supported stack, what depends on torch's and Triton's versions: their private APIs, tracing,
+# stored files, and the machine code for Hopper. `test-emulated` checks its kernels' results.
+VERSIONED = tests/test_private.py tests/test_compile.py tests/test_stored_formats.py tests/test_machine_code.py \
+	tests/conversion/test_torch_internals.py tests/conversion/test_compile_backend.py
 test-oldest: $(VENV)-oldest/.dev
-	$(VENV)-oldest/bin/python -m pytest -n auto --dist worksteal -m "kernels or machine_code" $(ARGS)
+	$(VENV)-oldest/bin/python $(PYTEST) $(VERSIONED) -m "not slow or machine_code" \
+		-k "not (a100 or rtx4090 or opcheck)" $(ARGS)
 
-# The compiled kernels in the emulator: Hopper on both stacks, and Ampere on the newer.
-EMULATED = -m pytest -n auto --dist worksteal -m emulated $(ARGS)
+# The compiled kernels in the emulator. Each is a compile, so only the newer stack on Hopper runs every test.
 test-emulated: $(VENV)/.dev $(VENV)-oldest/.dev
-	$(VENV)-oldest/bin/python $(EMULATED) --emulate h100
-	$(VENV)/bin/python $(EMULATED) --emulate h100
-	$(VENV)/bin/python $(EMULATED) --emulate a100
+	$(VENV)/bin/python $(PYTEST) -m emulated --emulate h100 $(ARGS)
+	$(VENV)-oldest/bin/python $(PYTEST) -m emulated --emulate h100 -k "unchecked or test_assembler" $(ARGS)
+	$(VENV)/bin/python $(PYTEST) -m emulated --emulate a100 -k unchecked $(ARGS)
 
 %/pyvenv.cfg:
 	$(PYTHON) -m venv $*
@@ -38,6 +45,7 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(VENV)/bin/python -m pip install -q --no-compile -e ".[test,models,lint]"
 	touch $@ $(VENV)/.run
 
+# Its interpreter needs an older NumPy.
 $(VENV)-oldest/.dev: pyproject.toml | $(VENV)-oldest/pyvenv.cfg
 	$(VENV)-oldest/bin/python -m pip install -q --no-compile -e ".[test]" "torch==2.11.*" "numpy<2.4"
 	touch $@

@@ -282,6 +282,7 @@ def test_activation_checkpointing(backend, widths, gated, reentrant):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_training_follows_torchs_loss_curve(backend, dtype):
     reference = nn.Sequential(nn.Linear(3, 10), nn.Sigmoid(), nn.Linear(10, 5), nn.Sigmoid(), nn.Linear(5, 1))

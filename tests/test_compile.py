@@ -30,6 +30,7 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @FORMS
 def test_one_full_graph_serves_every_batch_size(backend, widths, options):
     counter = CompileCounterWithBackend("aot_eager")
@@ -108,6 +109,7 @@ def test_fake_cuda_tensors_trace_to_the_operator(strict):
     assert [node.target for node in graph.nodes].count(torch.ops.fusedlinear.forward.default) == 1
 
 
+@pytest.mark.slow
 @FORMS
 @pytest.mark.parametrize("keep_sums", [False, True])
 def test_opcheck_forward(backend, widths, options, keep_sums):

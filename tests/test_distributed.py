@@ -188,6 +188,7 @@ def outcomes(tmp_path_factory):
     return dict(zip(CASES, zip(*ranks, strict=True), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=": ".join)
 def test_results_and_gradients_are_plain_torchs(outcomes, case):
     for outcome in outcomes[case]:

@@ -77,6 +77,7 @@ def faults(gpu, case, found):
         yield "no TMA load"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", [name for name, facts in GPUS.items() if facts[0] >= 80])
 def test_default_plans_fit_do_not_spill_and_use_tensor_cores(gpu):
     if GPUS[gpu][0] >= 100 and TOO_OLD_FOR_BLACKWELL:
@@ -92,6 +93,7 @@ def test_default_plans_fit_do_not_spill_and_use_tensor_cores(gpu):
         pytest.xfail(f"all else holds, but these spill: {'; '.join(spills.values())}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
 def test_plans_of_random_shapes_fit_and_spill_little(gpu):
     report = probe(gpu, "random_shapes")
@@ -126,6 +128,7 @@ def test_blackwell_with_a_triton_before_3_8_runs_on_torch_ops_with_one_warning(g
         assert (report["routes"], report["launches"], report["warnings"]) == (["triton"] * 2, 2, [])
 
 
+@pytest.mark.slow
 def test_the_kept_kernel_launch_path():
     report = probe("h100", "launch_path")  # (compiles, launches)
     assert report["batch sizes"][0] <= 8 and report["batch sizes"][1] == 5000

@@ -71,6 +71,7 @@ LONG_SUMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.emulated
 @pytest.mark.parametrize("form", LONG_SUMS)
 def test_a_long_sum_of_positive_terms_does_not_drift(kernels, form):

@@ -39,6 +39,7 @@ def steps_of(case, device, kernels_only=False):
     return [launch.step for launch in planner.plan(case, device, Limits(kernels_only))]
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(devices, st.tuples(widths, widths), dtypes, activations, st.booleans(), st.booleans())
 def test_batch_sizes_up_to_5000_cost_at_most_8_compiles(

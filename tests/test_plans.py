@@ -51,7 +51,7 @@ PROBLEMS = {
 }
 
 # Their candidates hold the forms that test_forms.py lacks, because only `tune` or a whole GPU takes them.
-OTHER_FORMS = ["odd-wide", "few-rows", "few-rows-float32", "long-float32"]
+OTHER_FORMS = ["odd-wide", "few-rows", "few-rows-float32", "long-float32", "tiny-chain"]
 
 
 def _steps(name, spec, x, params, facts=None):
@@ -87,6 +87,7 @@ def test_no_form_of_plan_is_left_out_of_the_compiled_tests():
     assert set().union(*found.values()) - tested == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -126,6 +127,7 @@ def test_every_candidate_is_exact_on_small_integers(kernels, name):
             assert torch.equal(run_plan((step,), spec, x, params)[0].double(), exact), step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wanted", ["all", "weights", "biases", "first", "x and first"])
 @pytest.mark.parametrize(
     ("widths", "dtype"),

@@ -315,6 +315,7 @@ for width in range(int(sys.argv[1]), 4000, 2):
 """
 
 
+@pytest.mark.slow
 def test_writers_that_race_and_are_killed_lose_no_entry():
     path = python("-c", "import os; print(os.environ['PYTHONPATH'])").stdout.strip()
     options = {"env": {**os.environ, "PYTHONPATH": path}, "stdout": subprocess.PIPE, "text": True}

@@ -73,6 +73,7 @@ def test_with_no_workers_a_dead_context_ends_the_run_and_says_why(run):
     assert "left CUDA unusable" in text and "test_later" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("body", "fixture"), [("hang()", ""), ("assert False", "hangs_afterwards")])
 def test_a_test_that_hangs_is_stopped_and_shows_where(run, body, fixture):
     outcomes, text = run(body, "-n1", "--dist=worksteal", "--test-seconds=3", fixture=fixture)

@@ -74,6 +74,8 @@ def _cheapest_cut(problem: Problem, device: Device, limits: Limits) -> Plan:
                 continue
             launch = Launch(*cuts.section(problem.network, start, stop), TorchStep())
             for price, step in _options(launch.section(problem), device, limits)[:1]:
+                if blocks[start].is_epilogue and step == best[start][1][-1].step == TorchStep():
+                    continue  # as one step, torch's product and epilogue may be one cuBLASLt call
                 found.append((best[start][0] + price, (*best[start][1], launch._replace(step=step))))
         best.append(min(found, key=lambda option: option[0]))
     return best[-1][1]

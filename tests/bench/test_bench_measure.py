@@ -64,6 +64,7 @@ def test_whole_models_are_timed_through_fuse(case, mode):
 
 
 # Several inputs, integer inputs, weight_norm, vmap, and a forward pass that differentiates.
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["infer", "train"])
 @pytest.mark.parametrize("name", ["diffusion_policy", "meshgraphnet", "deepsdf", "tdmpc2_q", "pinn_residual"])
 def test_research_models_are_checked_and_timed_on_their_own_inputs(name, mode):
@@ -219,6 +220,7 @@ def test_compile_stands_for_the_variants_that_the_device_can_run():
     assert len(switches) == 4 and all(options["max_autotune"] for options in chosen)
 
 
+@pytest.mark.slow
 def test_every_case_of_a_long_sweep_is_compiled_and_its_copies_are_not(monkeypatch):
     graphs, real = [], torch.compile
 

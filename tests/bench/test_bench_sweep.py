@@ -146,6 +146,7 @@ def test_resuming_nothing_needs_cases(device, tmp_path, capsys):
     assert "to resume" in capsys.readouterr().err and os.listdir(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_run_needs_neither_matplotlib_nor_pydantic(tmp_path):
     hidden = "import sys; sys.modules.update(matplotlib=None, pydantic=None)"
     script = f"{hidden}; from fusedlinear_bench.cli import main; main(sys.argv[1:]); main(['report', 'DIR'])"
@@ -243,12 +244,14 @@ def test_the_commit_is_optional_where_there_is_no_git(monkeypatch):
     assert provenance.commit() == "abc123"
 
 
+@pytest.mark.slow
 def test_the_module_runs_with_no_install(tmp_path):
     flags = "run --rows 8 --widths 16,4 --peers eager --seconds 0.01 --out DIR"
     python("-m", "fusedlinear_bench", *flags.split(), cwd=tmp_path)
     assert [str(row.case) for row in load(tmp_path / "DIR").rows] == ["16-4 relu fp32, 8 rows"]
 
 
+@pytest.mark.slow
 def test_pytest_bench_saves_the_same_cases(tmp_path):
     flags = "--suite=latency --rows=2 --peers=eager --benchmark-max-time=0.001 --benchmark-json=saved.json"
     alone = {"PYTEST_XDIST_WORKER": None, "OMP_NUM_THREADS": "1"}  # a worker may not run benchmarks

@@ -117,6 +117,7 @@ def test_a_stage_that_fails_or_overruns_leaves_time_for_the_later_ones(supervise
     assert list(states(out / "trial.tar.gz").values()) == ["failed", "out of time", *["passed"] * 3]
 
 
+@pytest.mark.slow
 def test_with_no_gpu_nothing_runs_and_the_archive_says_so(out):
     environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([ROOT / ".ci/gpu", "--out", "."], cwd=out, env=environment, capture_output=True)
@@ -124,6 +125,7 @@ def test_with_no_gpu_nothing_runs_and_the_archive_says_so(out):
     assert states(out / "first.tar.gz") == {"machine": "failed", "forms": "not run", "headline": "not run"}
 
 
+@pytest.mark.slow
 def test_a_rehearsal_measures_and_is_never_published(out, checkout, capsys):
     command = [ROOT / ".ci/gpu", "headline", "--rehearse", "--out", out]
     done = subprocess.run(
