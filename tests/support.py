@@ -15,7 +15,7 @@ from fusedlinear import accuracy
 from fusedlinear.activations import TABLE, resolve
 from fusedlinear.network.chain import Chain, network_of
 from fusedlinear.planning import planner, plans
-from fusedlinear.runtime.forward import Builder
+from fusedlinear.runtime.forward import Builder, chosen_plan
 from fusedlinear.runtime.problems import problem_of
 from fusedlinear.runtime.support import kernel_device
 
@@ -176,7 +176,7 @@ def device_facts(device):
 def planned(spec, x, params, facts):
     """The text of the plan that the `triton` backend would take on that GPU. Nothing is compiled."""
     problem = problem_for(spec, x, params)
-    return plans.describe(problem, planner.plan(problem, facts, planner.Limits(kernels_only=True)))
+    return plans.describe(problem, chosen_plan("triton", problem, facts))
 
 
 def problem_for(spec, x, params, keep_sums=False):

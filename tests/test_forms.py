@@ -1,10 +1,12 @@
 """Each form of plan, compiled: forward and backward, with the self-check off and on."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from dry_gpu import GPUS
-from forms import AMPERES, FEW_MULTIPROCESSORS, FORMS, HOPPERS, assert_ran, form_of
+from forms import AMPERES, FEW_MULTIPROCESSORS, FORMS, HOPPERS, assert_ran, form_of, winner
 from fusedlinear.integration.dispatch import record
 from fusedlinear.planning.problem import Device
 from support import (
@@ -24,7 +26,9 @@ small = [pytest.mark.forms, pytest.mark.emulated, pytest.mark.compiled]
 
 
 @pytest.fixture(params=FORMS)
-def form(request):
+def form(request, monkeypatch):
+    if FORMS[request.param].only_tuned:
+        monkeypatch.setattr("fusedlinear.runtime.forward.tuned_plan", partial(winner, FORMS[request.param]))
     if FORMS[request.param].tf32:
         request.getfixturevalue("tf32")
     return FORMS[request.param]

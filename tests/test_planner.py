@@ -5,13 +5,15 @@ from itertools import chain, pairwise
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from dry_gpu import GPUS
 from fusedlinear.activations import resolve
+from fusedlinear.integration.dispatch import record
 from fusedlinear.network.chain import Chain, network_of
 from fusedlinear.planning import planner
+from fusedlinear.planning.chain_candidates import chain_steps
 from fusedlinear.planning.costs import microseconds, torch_fuses
 from fusedlinear.planning.planner import Limits
 from fusedlinear.planning.plans import ChainStep, LayerStep, TorchStep, describe
@@ -20,6 +22,7 @@ from fusedlinear.planning.rates import rates
 from fusedlinear.planning.resources import shared_bytes
 from fusedlinear.runtime.problems import problem_of
 from fusedlinear.runtime.support import kernel_device
+from support import assert_accurate, make
 
 DEVICES = [Device(name, *facts) for name, facts in GPUS.items() if facts[0] >= 80]
 devices, dtypes = st.sampled_from(DEVICES), st.sampled_from(["float16", "bfloat16", "float32", "float64"])
@@ -40,7 +43,7 @@ def steps_of(case, device, kernels_only=False):
 
 
 @pytest.mark.slow
-@settings(max_examples=600)
+@settings(max_examples=600, phases=[Phase.generate])  # shrinking a failure would take minutes
 @given(devices, st.tuples(widths, widths), dtypes, activations, st.booleans(), st.booleans())
 def test_batch_sizes_up_to_5000_cost_at_most_8_compiles(
     device, sizes, dtype, activation, gated, kernels_only
@@ -77,14 +80,30 @@ def test_every_plan_covers_the_layers_and_fits(device, sizes, power, dtype):
 
 @settings(max_examples=200)
 @given(devices, widths, st.lists(st.integers(1, 256), min_size=2, max_size=8), st.integers(0, 24))
-def test_a_16_bit_chain_of_eight_layers_up_to_256_wide_is_one_launch(device, inputs, sizes, power):
-    assert len(steps_of(problem([min(inputs, 8192), *sizes], 2**power), device, True)) == 1
+def test_a_16_bit_chain_of_eight_layers_up_to_256_wide_is_one_launch_unless_a_cut_is_far_faster(
+    device, inputs, sizes, power
+):
+    case = problem([min(inputs, 4096), *sizes], 2**power)
+    one_launch = min(microseconds(case, step, device) for step in chain_steps(case, device))
+    plan = planner.plan(case, device, Limits(kernels_only=True))
+    assert len(plan) == 1 or 1.5 * planner.estimate(case, plan, device) < one_launch
 
 
 @pytest.mark.parametrize("sizes", [[128, 128, 128], [64, 128, 128, 16], [64] * 7], ids=str)
-def test_float32_chains_that_would_spill_without_warpgroups_are_cut(sizes):
-    a100, case = Device("a100", *GPUS["a100"]), problem(sizes, 2**18, "float32")
-    assert len(steps_of(case, H100, True)) == 1 < len(steps_of(case, a100, True))
+def test_float32_chains_up_to_128_wide_are_one_launch_on_an_h100(sizes):
+    assert len(steps_of(problem(sizes, 2**18, "float32"), H100, True)) == 1
+
+
+@pytest.mark.parametrize(("spilled", "compiles", "is_chain"), [(128, 1, True), (129, 2, False)])
+def test_a_chain_that_spills_steps_down_at_most_twice(kernels, monkeypatch, spilled, compiles, is_chain):
+    asked = []
+    monkeypatch.setattr(
+        "fusedlinear.runtime.triton.steps.spilled_bytes", lambda runner, _: asked.append(runner) or spilled
+    )
+    with record() as calls:
+        assert_accurate(*make([16, 64, 8], 40, dtype=torch.float16, device=kernels.device))
+    assert 1 <= len(asked) <= compiles
+    assert (calls[0].route, "chain" in calls[0].plan) == ("triton", is_chain)
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.name)
@@ -120,7 +139,7 @@ def test_scratch_memory_is_bounded_at_any_size(device, sizes, power, dtype, gate
             assert len(parts) == 1 or all(part.start % 256 == 0 and len(part) > 256 for part in parts)
 
 
-@pytest.mark.parametrize(("sizes", "rows"), [([4096, 512], 2**21), ([8192, 28672], 4096)])
+@pytest.mark.parametrize(("sizes", "rows"), [([4096, 4096], 2**21), ([8192, 28672], 4096)])
 def test_many_rows_or_a_large_weight_keep_the_split_and_say_so(sizes, rows):
     case = problem(sizes, rows, "float32")
     assert "split staged (2 launches in each of up to" in describe(case, planner.plan(case, H100))

@@ -226,7 +226,7 @@ PASSES = {
 def test_a_layer_beyond_its_scratch_memory_runs_in_passes(kernels, launches, monkeypatch, name):
     step, widths, gated, rows, bound, passes = PASSES[name]
     spec, x, params = make(widths, (1, rows), "silu", device=kernels.device, gated=gated)
-    if step.tma and kernel_device("triton", x, params).capability < 90:
+    if step.tma and kernel_device("triton", [x, *params]).capability < 90:
         pytest.skip("this GPU has no TMA")
     monkeypatch.setattr("fusedlinear.planning.plans.MOST_SCRATCH_BYTES", bound)
     held, most_held, new_empty = [], 0, torch.Tensor.new_empty

@@ -46,7 +46,7 @@ class Function(nn.Module):
 
 
 class _FlopCounter(TorchDispatchMode):
-    """FlopCounterMode without its module hooks, which fail on a model that differentiates by its own input."""
+    """FlopCounterMode without its module hooks, which fail on a model that takes its own derivatives."""
 
     flops = 0
 

@@ -73,7 +73,11 @@ def _cheapest_cut(problem: Problem, device: Device, limits: Limits) -> Plan:
             if parts_one and layers > (0 if blocks[start].is_epilogue else 1):
                 continue
             launch = Launch(*cuts.section(problem.network, start, stop), TorchStep())
-            for price, step in _options(launch.section(problem), device, limits)[:1]:
+            options = _options(launch.section(problem), device, limits)
+            if problem.is_one_layer and 0 < layers < len(problem.products):
+                # Kernels for each half of a gated layer would double its compiles.
+                options = [each for each in options if each.step == TorchStep()]
+            for price, step in options[:1]:
                 if blocks[start].is_epilogue and step == best[start][1][-1].step == TorchStep():
                     continue  # as one step, torch's product and epilogue may be one cuBLASLt call
                 found.append((best[start][0] + price, (*best[start][1], launch._replace(step=step))))
