@@ -19,7 +19,9 @@ WIDEST_PRODUCT = 1024 * 1024  # weights; each program reads them all, so larger 
 
 MOST_VECTOR_ROWS = 1024  # each row reads all of the weights
 MOST_SHORT_ROWS = 4096  # beyond them, tall tiles fill the GPU too
-MOST_SCALAR_WEIGHTS = 1024  # each is a line of source
+WIDEST_SCALAR = 32
+MOST_UNROLLED_WEIGHTS = 192  # loads of single weights in one kernel; compile time grows with their square
+WIDEST_RESIDENT = 256  # a wider hidden value is better made in a loop
 FEWEST_SCALAR_ROWS = 2**15
 ROWWISE_ELEMENTS = 4096  # in a tile: a few wide loads a thread
 
@@ -41,7 +43,8 @@ def _tall_tiles(problem: Problem, device: Device) -> Iterator[ChainStep]:
     chunk = 128 if is_native and has_warpgroups(device) else 64
     for warps in (4, 8):
         step = ChainStep(rows=16 * warps, chunk=chunk, warps=warps, arithmetic=arithmetic)
-        yield replace(step, resident=True)
+        if widest <= WIDEST_RESIDENT or len(problem.products) == 1:
+            yield replace(step, resident=True)
         yield step
         for columns in (64, 32):
             for stages in (3, 2, 1):
@@ -67,9 +70,13 @@ def _shapes(problem: Problem, device: Device) -> Iterator[ChainStep]:
             yield ChainStep(
                 rows=16, chunk=256, warps=8, arithmetic=problem.arithmetic, streamed=columns, stages=stages
             )
-    is_tiny = sum(each.inputs * each.outputs for each in products) <= MOST_SCALAR_WEIGHTS
-    if is_tiny and rows >= FEWEST_SCALAR_ROWS and max(problem.widths) <= 32:
-        yield ChainStep(rows=512, chunk=1, warps=4, arithmetic="scalar")
+    if rows >= FEWEST_SCALAR_ROWS and max(problem.widths) <= WIDEST_SCALAR:
+        # Each load of a weight serves all of a thread's rows, so a thread takes as many as it has room for.
+        is_long = sum(each.inputs * each.outputs for each in products) > MOST_UNROLLED_WEIGHTS
+        for thread_rows in (8, 4, 2):
+            yield ChainStep(
+                rows=128 * thread_rows, chunk=1, warps=4, arithmetic="scalar", streamed=int(is_long)
+            )
     yield from _tall_tiles(problem, device)
 
 
@@ -80,7 +87,8 @@ def _tile_products(problem: Problem, step: ChainStep) -> float:
         outputs = 1 if each.value in layout.in_loops else len(tiles_of(0, each.outputs, step))
         count += (len(cover.tiles) + len(cover.loops)) * outputs
     # A split is six products, but they share their layouts.
-    return count * {"split": 2, "vector": 0.5, "scalar": 0}.get(step.arithmetic, 1)
+    scalar = MOST_TILE_PRODUCTS / MOST_UNROLLED_WEIGHTS
+    return count * {"split": 2, "vector": 0.5, "scalar": scalar}.get(step.arithmetic, 1)
 
 
 def chain_steps(problem: Problem, device: Device, most_registers: int = MOST_REGISTERS) -> list[ChainStep]:
@@ -95,7 +103,7 @@ def chain_steps(problem: Problem, device: Device, most_registers: int = MOST_REG
     steps = []
     for step in _shapes(problem, device):
         if step.streamed and not tiling(problem, step).has_loops:
-            if step.rows >= WARPGROUP_ROWS and products:
+            if step.rows >= WARPGROUP_ROWS and products and step.arithmetic != "scalar":
                 continue
             step = replace(step, streamed=0, stages=1)
         # Of streams that differ only in their pipeline, the deepest that fits.

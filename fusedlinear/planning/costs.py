@@ -176,7 +176,7 @@ def _chain_clocks(problem: Problem, step: ChainStep, device: Device) -> float:
         cover = layout.reads[each.value]
         looped = sum(cdiv(run.width, step.streamed) for run in cover.loops)
         elements = (cover.held + looped * step.streamed) * padded(each.outputs, step)
-        wide = size > 2 or loads_wide(problem.layouts[each.weight], each.inputs)
+        wide = size > 2 or loads_wide(problem.layouts[each.weight], each.inputs, is_compiled_in=True)
         clocks = elements * (size / L2_BYTES if wide else 1 / UNALIGNED_ELEMENTS)
         if wide and step.stages > 2 and (looped or each.value in layout.in_loops):
             pipelined += clocks

@@ -23,10 +23,15 @@ def has_warpgroups(device: Device) -> bool:
     return device.capability // 10 in (9, 10)
 
 
-def loads_wide(layout: Layout, width: int) -> bool:
-    """Whether a matrix with rows `width` long is read in 16-byte pieces."""
+def loads_wide(layout: Layout, width: int, is_compiled_in: bool = False) -> bool:
+    """Whether a matrix with rows `width` long is read in 16-byte pieces.
+
+    Of a stride that is passed and not compiled in, Triton knows only whether 16 divides it.
+    """
     if layout.strides == (width, 1):
         return layout.lines_aligned(1)
+    if is_compiled_in:
+        return layout.lines_aligned(0) or layout.lines_aligned(1)
     return layout.aligned and 1 in layout.strides and max(layout.strides) % ALIGNMENT == 0
 
 

@@ -165,7 +165,15 @@ class Tiling:
         cover, step = Cover([], [], []), self._step
         for run in self._packed(self._runs[value]):
             size = step.streamed
-            if sums is not None and size and run.width > 2 * size and not (run.is_held or run.is_gathered):
+            can_loop = (
+                sums is not None and size and run.width > 2 * size and not (run.is_held or run.is_gathered)
+            )
+            if can_loop and step.arithmetic == "scalar":  # here a loop only shortens the source
+                if run.origins and sums:
+                    cover.loops.append(run)
+                    self.in_loops |= run.origins
+                    continue
+            elif can_loop and sums is not None:
                 inner = sum(self.reads[origin].held for origin in run.origins)
                 operand = 0 if step.arithmetic == "vector" else inner * operand_registers(self._problem, step)
                 if sums <= MOST_SUMS and (not sums or sums + operand <= MOST_IN_LOOP):

@@ -135,7 +135,7 @@ def gelu(z, scalars, GRADE: tl.constexpr):
         t = tl.minimum(tl.abs(z), 8.0)
         fit = (2.5832006636e-05 * t - 6.5904661853e-04) * t + 7.4964450275e-03
         fit = ((fit * t - 5.2051452999e-02) * t - 4.6013615584e-01) * t - 1.1507474349
-        tail = tl.exp2(fit * t - 1)
+        tail = hardware_exp2(fit * t - 1)
         cdf = tl.where(z < 0, tl.where(z < -8, 0.0, tail), 1 - tail)
     return z * cdf
 
@@ -187,8 +187,10 @@ def leaky_relu_backward(grad, z, scalars):
 def exp_minus_one(z, GRADE: tl.constexpr):
     if GRADE == FULL:
         y = expm1(z)
-    else:  # a series where the subtraction would cancel: relative error 4e-5
-        y = tl.where(tl.abs(z) < 0.1, z + z * z * (0.5 + z * 0.16666667), tl.exp(z) - 1)
+    elif GRADE == HALF:  # a series where the subtraction would cancel: relative error 4e-5
+        y = tl.where(tl.abs(z) < 0.1, z + z * z * (0.5 + z * 0.16666667), hardware_exp2(z * LOG2_E) - 1)
+    else:  # its first term alone: relative error 5e-4
+        y = tl.where(tl.abs(z) < 0.00048828125, z, hardware_exp2(z * LOG2_E) - 1)
     return y
 
 

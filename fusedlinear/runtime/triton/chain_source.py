@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fusedlinear.planning.plans import SMALLEST_K, ChainStep, steps_in_run
 from fusedlinear.planning.problem import Problem, Product, cdiv
 from fusedlinear.planning.tiling import Run, Tiling
-from fusedlinear.runtime.triton.formulas import Column, Formulas, Lanes, Loop, adjacent
+from fusedlinear.runtime.triton.formulas import Column, Formulas, Lanes, Loop, Tile, adjacent
 from fusedlinear.runtime.triton.source import Arguments, indented
 
 HEADER = """@triton.jit(do_not_specialize=["rows", "programs"])
@@ -160,7 +160,7 @@ class ChainSource(Formulas):
     def product(self, value: int, indices: Sequence[int | None], loop: Loop | None) -> str:
         product, arithmetic = self._products[value], self._step.arithmetic
         if arithmetic == "scalar":
-            return self.with_bias(value, self._scalar_product(product, indices[0] or 0), indices, loop)
+            return self._scalar_product(product, indices[0] or 0, loop)
         if len(indices) == 1 and arithmetic != "vector":  # tensor cores make no single column
             padded = adjacent(value, indices[0] or 0, (indices[0] or 0) + 1, SMALLEST_K)
             return f"first_column({self.tile(padded).wide})"
@@ -213,16 +213,42 @@ class ChainSource(Formulas):
             stream.after.append(f"{name} += earlier_{name}")
         return name
 
-    def _scalar_product(self, product: Product, output: int) -> str:
+    def _scalar_product(self, product: Product, output: int, loop: Loop | None) -> str:
         """One output of a tiny layer, from tiles one column wide and weights that are plain numbers."""
         layout, base = self.problem.layouts[product.weight], self.arguments.tensor(product.weight)[0]
-        terms = []
-        for index in range(product.inputs):
-            tile = self.tile((Column(product.read, index),))
-            weight = f"tl.load({base} + {output * layout.strides[0] + index * layout.strides[1]})"
+        row = f"({output} + {loop.turn})" if isinstance(loop, Stream) else output
+
+        def term(tile: Tile, index: object) -> str:
+            weight = f"tl.load({base} + ({row} * {layout.strides[0]} + {index} * {layout.strides[1]}))"
             if layout.dtype != self.problem.dtype:
                 weight = f"cast({weight}, {self._dtype})"
-            terms.append(
-                f"{tile.wide} * " + (weight if self.problem.dtype == "float32" else f"widen({weight})")
+            return f"{tile.wide} * " + (weight if self.problem.dtype == "float32" else f"widen({weight})")
+
+        cover = self._tiling.reads[product.value]
+        sums = self.with_bias(
+            product.value, f"tl.full(({self._step.rows}, 1), -0.0, tl.float32)", [output], loop
+        )
+        for run in cover.loops:
+            (stream, lanes), name = self._stream(product.read, run), self.fresh("sums")
+            stream.before.append(f"{name} = tl.zeros(({self._step.rows}, 1), tl.float32)")
+            stream.body.append(
+                f"{name} += {term(self.tile(lanes, stream), f'({run.start} + {stream.turn})')}"
             )
-        return f"({' + '.join(terms)})"
+            sums += f" + {name}"
+        return " + ".join(
+            [sums, *(term(self.tile(adjacent(product.read, *tile)), tile.start) for tile in cover.tiles)]
+        )
+
+    def grade(self, lanes: Lanes) -> str:
+        """The coarsest formulas spare the special-function unit, at the price of more instructions.
+
+        A tiny network is short of both, so half of its columns take each kind.
+        """
+        grade = super().grade(lanes)
+        is_odd = self._step.arithmetic == "scalar" and lanes[0] is not None and lanes[0].index % 2
+        stage = lanes[0] and self.network.stage(lanes[0].value)
+        return (
+            "HALF"
+            if grade == "HIDDEN_BFLOAT16" and is_odd and stage and str(stage.op) == "sigmoid"
+            else grade
+        )

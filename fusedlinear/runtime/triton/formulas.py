@@ -160,13 +160,21 @@ class Formulas:
             source = " * ".join(self._operand(lanes, loop, READ, at) for at in range(2))
         else:
             source = self._formula(values, lanes, loop)
-        name, readers = str(stage.op).split("(")[0].split()[0], self._readers(value)
-        if Linear in readers and len(readers) > 1 and BYTES[self.problem.dtypes[value]] == 2:
-            # It has to be rounded for a product anyway, and waits for its other readers in half the registers.
+        name = str(stage.op).split("(")[0].split()[0]
+        if BYTES[self.problem.dtypes[value]] == 2 and self._waits(value):
+            # Rounded as torch rounds it, it takes half the registers.
             return Tile(
                 self.assign(self.place(loop), name, f"cast({source}, tl.{self.problem.dtypes[value]})"), False
             )
         return Tile(self.assign(self.place(loop), name, source))
+
+    def _waits(self, value: int) -> bool:
+        """Whether `value` is read again after a product that follows from it, as a residual is."""
+        readers = self.network.readers[value]
+        return len(self._readers(value)) > 1 and any(
+            value in self.network.ancestors(each.read) and each.value <= max(readers, default=0)
+            for each in self.problem.products
+        )
 
     def _readers(self, value: int) -> list[type | None]:
         """The kind of each stage that reads `value`, and None if it is an output."""
@@ -175,8 +183,9 @@ class Formulas:
         ]
         return [*kinds, None] if value in self.network.outputs else [*kinds]
 
-    def _grade(self, values: Sequence[int]) -> str:
+    def grade(self, lanes: Lanes) -> str:
         """How finely the result is stored; see fusedlinear_kernels.activations."""
+        values = list(dict.fromkeys(lane.value for lane in lanes if lane))
         dtype = self.problem.dtypes[values[0]]
         if BYTES[dtype] != 2:
             return "FULL"
@@ -205,7 +214,7 @@ class Formulas:
                     table if is_uniform else self.assign(self.constants, "numbers", f"{table}[None, :]")
                 )
         if not isinstance(op, Reduce):
-            return op.on_device.formula.format(*sources, grade=self._grade(values))
+            return op.on_device.formula.format(*sources, grade=self.grade(lanes))
         statistics, width = self.statistics(values[0]), self.problem.widths[stages[values[0]].reads[0]]
         return op.on_device.formula.format(
             *sources, first=f"{statistics}[0]", second=f"{statistics}[1]", width=float(width)
@@ -223,7 +232,10 @@ class Formulas:
 
         wanted = tuple([lane and source(lane) for lane in lanes])
         first, *others = filter(None, wanted)
-        if others and all(other == first for other in others):  # one column broadcasts
+        is_one_column = (
+            all(other == first for other in others) if others else loop and widths[first.value] == 1
+        )
+        if is_one_column:  # it broadcasts
             return self.tile((first,)).wide
         return self.tile(wanted, loop).wide
 

@@ -85,7 +85,8 @@ def small_problem(problem: Problem, rows: int, narrow: bool) -> Problem:
     heights = {each.weight: widths[each.value] for each in problem.products}
     layouts = [
         layout
-        if problem.shape is None and at >= network.inputs and not narrow  # its strides are compiled in
+        if (at in heights or (problem.shape is None and at >= network.inputs))
+        and not narrow  # its strides are compiled in
         else small_layout(layout, (heights.get(at, rows), widths[at]), problem.widths[at])
         for at, layout in enumerate(problem.layouts)
     ]

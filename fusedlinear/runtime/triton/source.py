@@ -56,10 +56,12 @@ class Arguments:
     def _stride(self, key: object, stride: int, is_fixed: bool) -> str:
         return str(stride) if is_fixed or stride <= 1 else self._slot(key, "strides", self.strides, stride)
 
-    def matrix(self, base: str, layout: Layout, fixed: bool) -> tuple[str, str, str]:
+    def matrix(
+        self, base: str, layout: Layout, fixed: bool, fixed_groups: bool = False
+    ) -> tuple[str, str, str]:
         """The address of this program's group, and the strides between rows and between columns."""
         if layout.group_stride:
-            base += f" + group * {self._stride((base, 'group'), layout.group_stride, False)}"
+            base += f" + group * {self._stride((base, 'group'), layout.group_stride, fixed_groups)}"
         down, across = (
             self._stride((base, axis), stride, fixed) for axis, stride in enumerate(layout.strides)
         )
@@ -68,9 +70,10 @@ class Arguments:
     def tensor(self, at: int, widest_fixed: float = math.inf) -> tuple[str, str, str]:
         """As `matrix`. Strides that cannot follow the batch size are compiled in, which allows wide loads."""
         layout, width = self._problem.layouts[at], self._problem.widths[at]
-        is_parameter = at >= self._problem.network.inputs and self._problem.shape is None
+        is_weight = any(at == each.weight for each in self._problem.products)
+        is_parameter = is_weight or (at >= self._problem.network.inputs and self._problem.shape is None)
         fixed = (is_parameter or layout.strides == (width, 1)) and width <= widest_fixed
-        return self.matrix(self._slot(("tensor", at), "tensors", self.tensors, at), layout, fixed)
+        return self.matrix(self._slot(("tensor", at), "tensors", self.tensors, at), layout, fixed, is_weight)
 
     def number(self, key: object, value: float) -> str:
         """Triton passes a float in 32 bits, so float64 has its numbers compiled in."""
