@@ -68,6 +68,7 @@ def _layer_shapes(problem: Problem, device: Device, thorough: bool) -> Iterator[
             if arithmetic:
                 yield LayerStep(m=64, n=64, k=32, warps=4, stages=4, arithmetic=arithmetic, staged=True)
                 if has_warpgroups(device):  # one launch, with no pass over x before it
+                    yield LayerStep(m=64, n=64, k=32, warps=4, stages=3, arithmetic=arithmetic)
                     yield LayerStep(
                         m=128,
                         n=128 if device.capability == 90 else 64,

@@ -14,6 +14,7 @@ from fusedlinear.planning.tiling import Run, Tiling, operand_registers, tiles_of
 WARPGROUP_ROWS = 64  # below this, Hopper and later fall back to their slower tensor-core instruction
 BARRIER_BYTES = 512
 ADDRESS_REGISTERS = 24
+SPLITTING_REGISTERS = 24  # for the pieces of the weights that a loop has fetched ahead
 
 tiling = functools.lru_cache(maxsize=1024)(Tiling)
 
@@ -53,7 +54,13 @@ def _layer_bytes(problem: Problem, step: LayerStep, device: Device) -> int:
     if not step.staged and (step.arithmetic != "native" or problem.has_prologue):
         total += elements * operand
     if step.tma:
-        total += step.m * step.n // 2 * max(BYTES[problem.dtypes[at]] for at in problem.network.outputs)
+        # Half a tile at a time goes out, and comes in from each input that the epilogue reads.
+        before = problem.network.ancestors(problem.products[0].read)
+        passing = [
+            problem.network.outputs[0],
+            *(at for at in range(problem.network.inputs) if at not in before),
+        ]
+        total += step.m * step.n // 2 * sum(BYTES[problem.dtypes[at]] for at in passing)
     return total
 
 
@@ -76,7 +83,9 @@ def _chain_bytes(problem: Problem, step: ChainStep, device: Device) -> int:
 
     size = BYTES[problem.layouts[products[0].weight].dtype]
     is_converted = step.arithmetic != "native" or size != BYTES[problem.dtype]
-    per_element = _buffers(step.stages, step.rows, device) * size + (operand if is_converted else 0)
+    per_element = _buffers(step.stages, step.rows, device) * size
+    if is_converted:  # the loads land in registers, and only the weights go back to shared memory
+        per_element = max(step.stages - 1, 1) * size + operand // 2
 
     def in_loop(run: Run, beside: int) -> int:
         return (
@@ -139,7 +148,9 @@ def _product_registers(problem: Problem, step: ChainStep, device: Device, produc
         needs.append(
             (inner(run) * operand + outputs * share + tile + turn, step.streamed * max(outputs, inner(run)))
         )
-    if product.value not in layout.in_loops and not cover.loops:
+    if product.value in layout.in_loops:
+        needs.append((cover.held * operand + step.streamed * sums, cover.held * step.streamed))
+    elif not cover.loops:
         tile, first = min(outputs, step.chunk), min(cover.held, step.chunk)
         held = cover.held * operand if outputs > tile else cover.held * state + first * (operand - state)
         needs.append((held + tile * sums + (outputs - tile) * state, 0 if step.resident else first * tile))
@@ -157,6 +168,8 @@ def registers(problem: Problem, step: ChainStep, device: Device) -> int:
         most = share * max(each.inputs + each.outputs for each in products)
     else:
         most = max(_product_registers(problem, step, device, each) for each in products)
+        if step.arithmetic == "split" and step.rows >= WARPGROUP_ROWS and step.streamed:
+            most += SPLITTING_REGISTERS
     if step.resident:  # the next tile of each input
         most += (
             sum(padded(width, step) for width in problem.widths[: problem.network.inputs])

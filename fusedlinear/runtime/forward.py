@@ -80,12 +80,13 @@ class Builder:
         from fusedlinear.runtime.triton import steps
 
         runner = steps.forward_runner(problem, step, self._facts)
-        if isinstance(step, ChainStep) and problem.products and self._steps_down:
-            if steps.spilled_bytes(runner, tensors) > MOST_SPILLED_BYTES:
-                # The last step down takes no more chances, and runs layer by layer.
-                fewer = registers(problem, step, self._facts) - 1 if self._steps_down > 1 else 0
-                lower = Builder(self._facts, self._limits._replace(registers=fewer), self._steps_down - 1)
-                return lower.route(problem, planner.plan(problem, self._facts, lower._limits), tensors)
+        may_step_down = isinstance(step, ChainStep) and problem.products and self._steps_down
+        if may_step_down and steps.spilled_bytes(runner, tensors) > MOST_SPILLED_BYTES:
+            # The last step down takes no more chances, and runs layer by layer.
+            fewer = registers(problem, step, self._facts) - 1 if self._steps_down > 1 else 0  # type: ignore[arg-type]
+            limits = self._limits._replace(registers=fewer)
+            lower = Builder(self._facts, limits, self._steps_down - 1)
+            return lower.route(problem, planner.plan(problem, self._facts, limits), tensors)
         strict = self._limits.kernels_only
         return steps.forward_route(
             runner, problem, step, self._facts, device, None if strict else fallback.run

@@ -130,6 +130,12 @@ def _normal_cdf(z):
 def gelu(z, scalars, GRADE: tl.constexpr):
     if GRADE == FULL:
         cdf = _normal_cdf(z)
+    elif GRADE == HIDDEN_BFLOAT16:
+        # As below, with a relative error of 3e-4 out to 5.5. This fit goes on falling, and so needs no clamp.
+        t = tl.abs(z)
+        fit = ((4.98815472e-03 - 2.41187071e-04 * t) * t - 4.52382976e-02) * t - 4.68181905e-01
+        tail = hardware_exp2((fit * t - 1.14767513) * t - 1)
+        cdf = tl.where(z < 0, tail, 1 - tail)
     else:
         # A minimax fit to log2 of the normal tail: relative error 3e-5 out to 4, and 1.4e-4 out to 6.
         t = tl.minimum(tl.abs(z), 8.0)

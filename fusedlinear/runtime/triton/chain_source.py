@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from fusedlinear.network.ensembles import ADD
 from fusedlinear.planning.plans import SMALLEST_K, ChainStep, steps_in_run
 from fusedlinear.planning.problem import Problem, Product, cdiv
 from fusedlinear.planning.tiling import Run, Tiling
@@ -25,6 +26,7 @@ class Stream(Loop):
     before: list[str] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
     collected: list[str] = field(default_factory=list)  # the variables in which it leaves its tiles
+    tiles_before: set[tuple[Lanes, Loop | None]] = field(default_factory=set)
 
     def lines(self) -> list[str]:
         return [*self.before, self.header, *indented(self.body), *self.after]
@@ -37,6 +39,8 @@ class ChainSource(Formulas):
         self._products = {product.value: product for product in problem.products}
         self._dtype = f"tl.{problem.dtype}"
         self._streams: dict[tuple[Column, int], Stream] = {}
+        # By a product and its columns, the tile that is to be added to them.
+        self._residuals: dict[tuple[int | None, ...], tuple[Lanes, None]] = {}
         self._collected: dict[Lanes, str] = {}
         self._prefetched: dict[str, str] = {}  # by its source, each tile of rows that loads a turn ahead
         for at, value in enumerate(problem.network.outputs):
@@ -99,6 +103,7 @@ class ChainSource(Formulas):
             )
             self.tile(lanes, stream)  # what this needs from outside the loop comes before it
             self.lines.append(stream)
+            stream.tiles_before = set(self._tiles)
             self._streams[key] = stream
         return self._streams[key], lanes
 
@@ -173,7 +178,7 @@ class ChainSource(Formulas):
         sums: dict[int, str] = {}
         for run in cover.loops:
             depth = self._step.streamed if arithmetic == "vector" else 0
-            running = self._streamed_sums(product, run, outer, len(indices))
+            running = self._streamed_sums(product, run, outer, indices)
             sums[depth] = f"({sums[depth]} + {running})" if depth in sums else running
         for lanes in held:  # all of them first, so that the layer before this one is done with its registers
             if lanes not in self._collected:
@@ -192,7 +197,36 @@ class ChainSource(Formulas):
             value, " + ".join(f'total({each}, "{arithmetic}")' for each in sums.values()), indices, loop
         )
 
-    def _streamed_sums(self, product: Product, run: Run, outer: str, outputs: int) -> str:
+    def _residual(self, product: Product, indices: Sequence[int | None], stream: Stream) -> str:
+        """Source that starts a product's sums from the value that is added to them, if that is at hand.
+
+        That value then needs no registers of its own while the loop runs.
+        """
+        key = (product.value, *indices)
+        if self._residuals.get(key) not in stream.tiles_before:
+            return ""
+        return f" + {self.tile(*self._residuals.pop(key)).wide}"
+
+    def formula(self, values: Sequence[int], lanes: Lanes, loop: Loop | None) -> str:
+        network, value = self.network, values[0]
+        op, reads, _ = network.stages[value - network.tensors]
+        if op == ADD and len(values) == 1 and loop is None and self._step.arithmetic == "native":
+            for read, other in (reads, reads[::-1]):
+                is_only_added = network.readers[read] == [value] and read not in (other, *network.outputs)
+                is_as_wide = self.problem.widths[read] == self.problem.widths[other]
+                if read in self._products and self._tiling.reads[read].loops and is_only_added and is_as_wide:
+                    own, added = (
+                        tuple([lane and Column(at, lane.index) for lane in lanes]) for at in (read, other)
+                    )
+                    key = (read, *[lane and lane.index for lane in lanes])
+                    self._residuals[key] = (added, None)
+                    sums = self.tile(own)
+                    if self._residuals.pop(key, None) is None:  # the product has taken it
+                        del self._tiles[own, None]
+                        return sums.wide
+        return super().formula(values, lanes, loop)
+
+    def _streamed_sums(self, product: Product, run: Run, outer: str, indices: Sequence[int | None]) -> str:
         step, name = self._step, self.fresh("sums")
         stream, lanes = self._stream(product.read, run)
         operand = self._row_operand(lanes, stream)
@@ -202,10 +236,11 @@ class ChainSource(Formulas):
         is_loaded = source < self.network.tensors and self.problem.layouts[source].dtype == self.problem.dtype
         if step.arithmetic == "tf32" or (step.arithmetic == "native" and not is_loaded):
             update = f"finished({update})"  # its left operand is in registers
-        stream.before.append(f"{name} = {self._zeros(outputs, step.streamed)}")
+        zeros = self._zeros(len(indices), step.streamed)
+        stream.before.append(f"{name} = {zeros}{self._residual(product, indices, stream)}")
         stream.body.append(f"{name} = {update}")
         if turns := steps_in_run(run.width, step.streamed, self.problem.dtype, step.arithmetic):
-            stream.before.append(f"earlier_{name} = {name}")
+            stream.before.append(f"earlier_{name} = {zeros}")
             stream.body += [
                 f"if ({stream.turn} + 1) % {turns} == 0:",
                 *indented([f"earlier_{name} += {name}", f"{name} = tl.zeros_like({name})"]),

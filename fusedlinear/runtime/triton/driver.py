@@ -158,13 +158,19 @@ class Kernel:
             if self._compiled is not None:  # another thread was quicker, and `arguments` may hold addresses
                 return
             try:
-                compiled = self._function.warmup(*arguments, grid=(1,), **self._options)
-                if _needs_newer_assembler(compiled.metadata.target.arch):
-                    compiled = _reassembled(compiled)
-                run = compiled.run  # loads it onto the device
+                compiled, run = self._loaded(arguments, self._options)
             except Exception as error:
                 raise KernelError(f"Triton could not build {self._function.__name__}: {error}") from error
             self._keep(compiled, run)
+
+    def _loaded(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Callable[..., None]]:
+        """The compiled kernel and its launcher. A pipeline that shared memory cannot hold gets a stage less."""
+        compiled = self._function.warmup(*arguments, grid=(1,), **options)
+        if compiled.metadata.shared > self._device.shared_bytes and options["num_stages"] > 1:
+            return self._loaded(arguments, options | {"num_stages": options["num_stages"] - 1})
+        if _needs_newer_assembler(compiled.metadata.target.arch):
+            compiled = _reassembled(compiled)
+        return compiled, compiled.run  # asking for the launcher loads it onto the device
 
     def _keep(self, compiled: Any, run: Callable[..., None]) -> None:
         handle, metadata = compiled.function, compiled.packed_metadata

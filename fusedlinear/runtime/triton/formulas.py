@@ -159,7 +159,7 @@ class Formulas:
         elif isinstance(stage.op, Outer):
             source = " * ".join(self._operand(lanes, loop, READ, at) for at in range(2))
         else:
-            source = self._formula(values, lanes, loop)
+            source = self.formula(values, lanes, loop)
         name = str(stage.op).split("(")[0].split()[0]
         if BYTES[self.problem.dtypes[value]] == 2 and self._waits(value):
             # Rounded as torch rounds it, it takes half the registers.
@@ -192,7 +192,7 @@ class Formulas:
         is_hidden = all(kind is Linear for value in values for kind in self._readers(value))
         return "HIDDEN_BFLOAT16" if is_hidden and dtype == "bfloat16" else "HALF"
 
-    def _formula(self, values: Sequence[int], lanes: Lanes, loop: Loop | None) -> str:
+    def formula(self, values: Sequence[int], lanes: Lanes, loop: Loop | None) -> str:
         stages = {value: self.network.stages[value - self.network.tensors] for value in values}
         op: Elementwise | Reduce = stages[values[0]].op  # type: ignore[assignment]
         sources, taken = [], {READ: count(), PARAM: count()}
