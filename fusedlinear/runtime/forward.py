@@ -19,6 +19,7 @@ from fusedlinear.planning.plans import ChainStep, Plan, Step, TorchStep, describ
 from fusedlinear.planning.problem import Device, Problem
 from fusedlinear.planning.resources import registers
 from fusedlinear.runtime import cpu, torch_ops
+from fusedlinear.runtime.geometry import output_format
 from fusedlinear.runtime.private import any_autocast
 from fusedlinear.runtime.problems import ScatteredRows, Unfit, has_plain_rows, is_aligned, problem_of
 from fusedlinear.runtime.routes import Route, by_exact_shapes, joined, torch_route
@@ -56,7 +57,7 @@ class Builder:
     def route(self, problem: Problem, plan: Plan, tensors: Sequence[Tensor]) -> Route:
         if len(plan) == 1:
             return self._step_route(problem, plan[0].step, tensors)
-        series = _Series(problem, plan, self.section_route)
+        series = _Series(problem, plan, self.section_route, output_format(problem.network, tensors[0]))
         return Route(series.run, series.describe)
 
     def section_route(self, planned: Problem, step: Step, tensors: Sequence[Tensor]) -> Route:
@@ -93,23 +94,28 @@ class Builder:
         )
 
 
-def _as_planned(tensor: Tensor) -> Tensor:
+def _as_planned(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
     """The next kernel is compiled for a dense and aligned result, which torch ops do not promise."""
-    return (
-        tensor
-        if tensor.is_contiguous() and is_aligned(tensor)
-        else tensor.clone(memory_format=torch.contiguous_format)
-    )
+    if tensor.dim() != 4:
+        memory_format = torch.contiguous_format
+    if tensor.is_contiguous(memory_format=memory_format) and is_aligned(tensor):
+        return tensor
+    return tensor.clone(memory_format=memory_format)
 
 
 class _Series:
     """Launches one after another. Each one's route is made when its tensors first exist."""
 
     def __init__(
-        self, problem: Problem, plan: Plan, build: Callable[[Problem, Step, Sequence[Tensor]], Route]
+        self,
+        problem: Problem,
+        plan: Plan,
+        build: Callable[[Problem, Step, Sequence[Tensor]], Route],
+        memory_format: torch.memory_format,
     ) -> None:
         self._problem, self._plan, self._build = problem, plan, build
         self._parts = [launch.part(problem) for launch in plan]
+        self._memory_format = memory_format
         self._routes: list[Route | None] = [None] * len(plan)
         last_use = {value: at for at, part in enumerate(self._parts) for value in part.tensors}
         kept = problem.network.outputs
@@ -131,7 +137,7 @@ class _Series:
             for value, result, is_passed_on in zip(
                 part.outputs, route.run(operands), self._passed_on[at], strict=True
             ):
-                values[value] = _as_planned(result) if is_passed_on else result
+                values[value] = _as_planned(result, self._memory_format) if is_passed_on else result
         return [values[each] for each in self._problem.network.outputs]
 
     def describe(self) -> tuple[str, str]:
@@ -147,6 +153,14 @@ def chosen_plan(backend: str, problem: Problem, facts: Device) -> Plan:
     return planner.plan(problem, facts, Limits(kernels_only=backend == "triton"))
 
 
+def plan_route(
+    problem: Problem, plan: Plan, facts: Device, limits: Limits, tensors: Sequence[Tensor]
+) -> Route:
+    """Only the planner's own pick steps down if it spills. Any other plan is here because `tune` times it."""
+    steps_down = MOST_STEPS_DOWN if plan == planner.plan(problem, facts, limits) else 0
+    return Builder(facts, limits, steps_down).route(problem, plan, tensors)
+
+
 def with_dense_inputs(network: Network, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [each.contiguous() if at < network.inputs else each for at, each in enumerate(tensors)]
 
@@ -160,8 +174,8 @@ def _choose_for_shapes(backend: str, network: Network, facts: Device, tensors: S
             route = _choose_for_shapes(backend, network, facts, dense)
             return route._replace(run=lambda tensors: route.run(with_dense_inputs(network, tensors)))
         return torch_route(twin(network), refuse(backend, str(error)))
-    builder = Builder(facts, Limits(kernels_only=backend == "triton"))
-    return builder.route(problem, chosen_plan(backend, problem, facts), tensors)
+    limits = Limits(kernels_only=backend == "triton")
+    return plan_route(problem, chosen_plan(backend, problem, facts), facts, limits, tensors)
 
 
 def choose_forward(backend: str, network: Network, tensors: Sequence[Tensor]) -> Route:
