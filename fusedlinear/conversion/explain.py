@@ -116,9 +116,9 @@ def _computes(call: Call) -> str:
     stages = dict(network.numbered())
     names = {value: str(op) for value, (op, _, _) in stages.items() if not isinstance(op, (Linear, Slice))}
     for gated in (found for found in chains_in(network) if found.chain.gated):
-        _, activation, up, product = gated.values
-        names[activation] = f"gated by {names[activation]}"
-        del stages[up], names[product]
+        _, *activation, up, product = gated.values
+        names[product] = f"gated by {names.pop(activation[0]) if activation else 'none'}"
+        del stages[up]
     runs: list[list[int]] = []
     for value, (op, reads, _) in stages.items():
         if isinstance(op, Linear):

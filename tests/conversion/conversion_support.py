@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import fusedlinear as fl
 from fusedlinear import accuracy
 from fusedlinear.integration.dispatch import record
+from fusedlinear.network.chain import chains_in
+from fusedlinear.network.stages import Linear
 
 
 def net(forward, **members):
@@ -39,22 +41,40 @@ class Policy(nn.Module):
         return self.scores(h).softmax(1), self.value(h)
 
 
-POLICY = ["relu tanh", "softmax"]
+POLICY = ["linear, relu, linear, tanh, linear, softmax, linear"]
 
 
 def rows(*shape):
     return torch.randn(*(shape or (5, 4)))
 
 
-def describe(spec):
-    return "gated " * spec.gated + " ".join(map(str, spec.activations[: spec.depth]))
+def describe(network):
+    """A plain chain or a gated layer as its activations, and any other network as its stages."""
+    for found in chains_in(network):
+        if len(found.values) == len(network.stages) and len(network.outputs) == 1:
+            chain = found.chain
+            return "gated " * chain.gated + " ".join(map(str, chain.activations[: chain.depth]))
+    return ", ".join(str(stage.op) for stage in network.stages)
+
+
+def largest_sum(call):
+    """The most that an accumulator of the call adds up, times what an activation magnifies it by."""
+    values, sums, gains = [each.detach().double() for each in call.tensors], [0.0], [1.0]
+    for op, reads, params in call.network.stages:
+        form, operands = op.torch_form(call.network.axis), [values[at] for at in reads + params]
+        values.append(form(*operands))
+        if isinstance(op, Linear) and values[-1].numel():
+            sums.append(float(form(*map(torch.abs, operands)).max()))
+        elif getattr(op, "activation", None):
+            gains.append(op.activation.gain)
+    return max(sums) * max(gains)
 
 
 def groups(function, *args, **kwargs):
-    """The fused calls that `function` makes, each as its activations."""
+    """The fused calls that `function` makes, each described."""
     with record() as calls:
         function(*args, **kwargs)
-    return [describe(call.spec) for call in calls]
+    return [describe(call.network) for call in calls]
 
 
 def tensors(tree):
@@ -100,10 +120,8 @@ def check(model, *args, **kwargs):
     with record() as calls:
         ours = _results(model, args, kwargs)
     with torch.no_grad():
-        size = max(
-            (float(accuracy.magnitude(*call[:3]).max()) for call in calls if call.x.numel()), default=0
-        )
+        size = max(map(largest_sum, calls), default=0)
         steepest = max((float(each.abs().max()) for each in exact[1] if each is not None), default=0)
     assert_accurate(ours[0], peer[0], exact[0], size)
     assert_accurate(ours[1], peer[1], exact[1], max(size, 1) * steepest)
-    return [describe(call.spec) for call in calls]
+    return [describe(call.network) for call in calls]

@@ -39,12 +39,7 @@ from fusedlinear.integration.dispatch import run_in_graph
 LOCK = convert_frame.compile_lock
 MOST_NODES = 2000  # a sampler's loop would be unrolled, at several milliseconds an operation
 _CACHED_FUNCTION = type(functools.cache(len))
-# `vmap` calls `functools.wraps`, whose try statement guards no tensor operation.
-_LIBRARIES = (
-    f"{Path(torch.__file__).parent}{os.sep}",
-    f"{Path(__file__).parents[2]}{os.sep}",
-    functools.__file__,
-)
+_LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 # These update their running statistics or their table without telling autograd.
 _UNCOUNTED_WRITERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
 # What `vmap` leaves in a graph. These work in eager code as they do under a compiler.
@@ -265,7 +260,7 @@ def trace(
         remove_globals=output.cleanups,
         graph_break=stop.reason if stop.graph_break else None,
         continuations={name: namespace[name] for name in output.installed_globals if "__resume_at" in name},
-        user_code=[each for each in output.traced_code if not each.co_filename.startswith(_LIBRARIES)],
+        user_code=[each for each in output.traced_code if not each.co_filename.startswith(_LIBRARY_FOLDERS)],
     )
 
 

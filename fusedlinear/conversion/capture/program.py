@@ -6,8 +6,8 @@ import dis
 import re
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import partial, update_wrapper
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
@@ -27,6 +27,11 @@ HARMLESS_BREAKS = re.compile(
     r"data.dependent|generic_jump|dynamic shape operator|item\(|tolist"
     r"|autograd|requires_grad_|print|logg|numpy",
     re.IGNORECASE,
+)
+# `vmap` and `functional_call` use these, whose try statements hand each error of a graph on unchanged.
+_MANAGER = type(contextmanager(iter)(()))  # type: ignore[arg-type]
+HARMLESS_HANDLERS = frozenset(
+    each.__code__ for each in (update_wrapper, _MANAGER.__enter__, _MANAGER.__exit__)
 )
 FRAME_READERS = frozenset(
     ("breakpoint", "set_trace", "embed", "locals", "vars", "eval", "exec", "_getframe", "currentframe")
@@ -126,7 +131,7 @@ class Continuation:
 
 def _refusal(trace: dynamo.Trace, findings: graph.Findings) -> str | None:
     """Why the user's function must run, or had better, and not this trace of it."""
-    if any(map(_has_try_statement, trace.user_code)):
+    if any(_has_try_statement(code) for code in trace.user_code if code not in HARMLESS_HANDLERS):
         return f"{CANNOT_BE_CAPTURED}: it has a try statement, whose handler a graph would skip"
     if trace.graph_break is None:
         return None
