@@ -26,6 +26,7 @@ from fusedlinear.network.activations import IDENTITY, Activation
 from fusedlinear.network.chain import PRODUCT, Chain
 from fusedlinear.network.graph import Network
 from fusedlinear.network.stages.spelling import Term
+from fusedlinear.runtime.checks import check_call
 from fusedlinear.runtime.private import (
     function_modes_on,
     has_global_hooks,
@@ -107,7 +108,7 @@ def _run_stock(x: Tensor, parts: Sequence[Layer], gated: bool) -> Tensor | None:
             return None
         held = Held("weight", tuple(weight.shape)), None if bias is None else Held("bias", tuple(bias.shape))
         readings += [Reading("linear", held), reading]
-    classes = tuple(type(activation) for *_, activation in parts if isinstance(activation, nn.Module))
+    classes: Any = tuple(type(activation) for *_, activation in parts if isinstance(activation, nn.Module))
     found = _stock_network(tuple(readings), classes, gated, x.dim(), x.dtype)
     if found is None or not found.bindings.hold():
         return None
@@ -115,7 +116,12 @@ def _run_stock(x: Tensor, parts: Sequence[Layer], gated: bool) -> Tensor | None:
         getattr(parts[at // 2][2], name) if at % 2 else parts[at // 2][("weight", "bias").index(name)]
         for at, name in found.slots
     ]
-    return dispatch.run_network(found.network, (x, *tensors))[0]  # type: ignore[arg-type]
+    try:
+        return dispatch.run_network(found.network, (x, *tensors))[0]  # type: ignore[arg-type]
+    except RuntimeError:
+        weight, bias, _ = parts[0]
+        check_call(Chain((IDENTITY,), (bias is not None,)), x, (weight,) if bias is None else (weight, bias))
+        raise
 
 
 @functools.lru_cache(maxsize=256)
@@ -129,7 +135,7 @@ def _kind(activation: AnyActivation) -> Hashable:
     if isinstance(activation, (Activation, BuiltinFunctionType)):
         return activation
     function: Any = activation.func if isinstance(activation, functools.partial) else activation
-    return getattr(function, "__code__", type(function))
+    return function.__code__ if hasattr(function, "__code__") else function.__class__
 
 
 def run(x: Tensor, parts: Sequence[Layer], gated: bool = False) -> Tensor:

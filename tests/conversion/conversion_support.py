@@ -50,6 +50,11 @@ def rows(*shape):
 
 def describe(network):
     """A plain chain or a gated layer as its activations, and any other network as its stages."""
+    last = network.stages[-1]
+    if str(last.op).endswith("softmax") and len(network.outputs) == 1:
+        body = describe(network.part(range(network.tensors, network.outputs[0])).network)
+        if body.endswith("identity"):
+            return body.removesuffix("identity") + str(last.op)
     for found in chains_in(network):
         if len(found.values) == len(network.stages) and len(network.outputs) == 1:
             chain = found.chain

@@ -128,7 +128,7 @@ def term_for(reading: Reading, position: int, x: Operand) -> tuple[Term, Operand
     """The stages of the module at `position`, and their result. Its tensors are named (position, name)."""
     if reading.ranks and x.rank not in reading.ranks:
         return None
-    arguments = [
+    arguments: list[Any] = [
         Operand((position, each.name), each.shape, x.dtype, is_weight=True) if type(each) is Held else each
         for each in reading.arguments
     ]

@@ -29,7 +29,7 @@ HARMLESS_BREAKS = re.compile(
     re.IGNORECASE,
 )
 # `vmap` and `functional_call` use these, whose try statements hand each error of a graph on unchanged.
-_MANAGER = type(contextmanager(iter)(()))  # type: ignore[arg-type]
+_MANAGER = type(contextmanager(iter)(()))
 HARMLESS_HANDLERS = frozenset(
     each.__code__ for each in (update_wrapper, _MANAGER.__enter__, _MANAGER.__exit__)
 )

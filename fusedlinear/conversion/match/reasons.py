@@ -44,7 +44,7 @@ def _what_follows(steps: Steps, group: Group) -> str | None:
 
 def reasons(steps: Steps, group: Group) -> Iterator[Reason]:
     operands = [layer.params[0] for node in sorted(group.steps) for layer in group.steps[node].layers]
-    weights = [(each.view and without_view(steps, each)) or each.source for each in operands]
+    weights = [(each.view and without_view(steps, each, group.before)) or each.source for each in operands]
     end = _what_follows(steps, group)
     if not group.saves_an_operation():
         yield from (Reason("alone", weight, end or NOTHING_FOLLOWS) for weight in weights)

@@ -77,7 +77,7 @@ class _Call:
                 torch.scalar_tensor, (node,), {"dtype": torch.float64, "device": "cpu"}
             )
         if operand.view is not None:
-            node = without_view(self._steps, operand) or self._method(
+            node = without_view(self._steps, operand, self._group.before) or self._method(
                 operand.view.method, node, *operand.view.args
             )
         return (

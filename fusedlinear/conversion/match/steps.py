@@ -207,7 +207,7 @@ class Steps(dict[Node, Step]):
             return False
         if self._autocast and result.dtype.itemsize < 4 and autocast_widens(call.name):
             return False
-        base = target
+        base: Any = target
         while self[base].is_view:
             base = self[base].term.operands()[0].source
             if base not in self or len(base.users) > 1:

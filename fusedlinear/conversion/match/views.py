@@ -44,10 +44,10 @@ def only_reshapes(node: Node) -> bool:
     return name_of(node) in RESHAPES and example(node).dtype == source.dtype
 
 
-def without_view(steps: Steps, operand: Operand) -> Node | None:
-    """The node that already is `operand`, if its view only undoes one of the user's, as for `x @ w.T`."""
+def without_view(steps: Steps, operand: Operand, place: Node) -> Node | None:
+    """The node that already is `operand` at `place`, if its view only undoes the user's, as in `x @ w.T`."""
     node: Any = operand.source
-    if not node.args or steps.stretch[node] != steps.stretch[max(node.users)]:
+    if not node.args or steps.stretch[node] != steps.stretch[place]:
         return None
     undoes = _swaps_last_two_axes(node) if operand.view == TRANSPOSED else only_reshapes(node)
     return node.args[0] if undoes and shape_of(example(node.args[0])) == operand.shape else None

@@ -190,9 +190,9 @@ def pointwise(name: str, *values: Any) -> Term | None:
     # Tensors that stages hold in another shape, such as sums without `keepdim`, are combined in that shape.
     if all(isinstance(each, Operand) for each in reads):
         layouts = {(each.held, each.shape) for each in reads if each.rank}
-        if len(layouts) == 1 and (view := layouts.pop()[0]) and view.args[0] in (-1, -2):
+        if len(layouts) == 1 and (view := layouts.pop()[0]):
             held = tuple(each.viewed(view) if each.rank else each for each in reads)
-            return Term(op, held, axis=view.args[0] if view.method == "unsqueeze" else -1, view=view)
+            return Term(op, held, axis=view.args[0], view=view)
     return Term(op, tuple(reads))
 
 
