@@ -36,6 +36,12 @@ class Owner:
             return self._successor
         return module
 
+    def __getattr__(self, name: str) -> Any:
+        """For code that reaches a module through a method, as in `forward.__self__.parameters()`."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.module(), name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of one of the methods is bound to a copy of the module itself."""
         return operator.getitem, ((self.module(),), 0)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import random
+import re
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +19,9 @@ from fusedlinear.private import set_version, version
 
 # Classes, code and a process's services belong to the program, even if a model refers to them.
 _SHARED_TYPES = (type, ModuleType, FunctionType, MethodType)
-_SHARED_PACKAGES = ("logging", "threading", "queue", "multiprocessing", "concurrent", "fusedlinear")
+_SHARED_PACKAGES = re.compile(
+    r"(logging|threading|queue|multiprocessing|concurrent|fusedlinear|torch\.distributed)\b"
+)
 _UNSET = object()
 
 
@@ -103,7 +107,7 @@ def _keep(value: Any, undo: ExitStack) -> Iterable[object]:
         held += value
     elif isinstance(value, tuple):
         held += value
-    is_shared = isinstance(value, _SHARED_TYPES) or type(value).__module__.split(".")[0] in _SHARED_PACKAGES
+    is_shared = isinstance(value, _SHARED_TYPES) or _SHARED_PACKAGES.match(type(value).__module__)
     if isinstance(value, nn.Module) or not is_shared:
         held.append(getattr(value, "__dict__", None))
         for cls in type(value).__mro__:
@@ -114,6 +118,14 @@ def _keep(value: Any, undo: ExitStack) -> Iterable[object]:
     return held
 
 
+def _reshard(model: nn.Module | None) -> None:
+    """FSDP2 swaps parameters and frees their memory, so it has to put its own state back."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules() if model is not None and fsdp else ():
+        if isinstance(module, fsdp.FSDPModule):  # type: ignore[union-attr]
+            module.reshard()
+
+
 @contextmanager
 def preserved(model: nn.Module | None) -> Iterator[None]:
     """When the block ends, put back all that `model` holds, at any depth, and the global random states."""
@@ -121,6 +133,7 @@ def preserved(model: nn.Module | None) -> Iterator[None]:
     with torch.random.fork_rng(devices), ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
+        _reshard(model)
         waiting: list[object] = [model]
         seen: dict[int, object] = {}
         while waiting:
@@ -128,4 +141,5 @@ def preserved(model: nn.Module | None) -> Iterator[None]:
             if not isinstance(value, (int, float, str)) and id(value) not in seen:
                 seen[id(value)] = value
                 waiting += _keep(value, undo)
+        undo.callback(_reshard, model)
         yield

@@ -158,13 +158,14 @@ def _search(task: Task, clock: Callable[[], float]) -> Winner:
     return Winner(str(task), describe(task.problem, best), seconds[best], seconds[on_torch])
 
 
+@preserved(None)  # the progress bar draws from Python's random module
 def tune(
     model: Callable[..., Any], *inputs: Any, clock: Callable[[], float] = time.perf_counter, **keywords: Any
 ) -> list[Winner]:
     """Time the candidate plans of each fused call in `model(*inputs, **keywords)`, and keep the winners.
 
     torch's own route is always a candidate. Winners serve later processes too, and row counts with the
-    same next power of two. Parameters, buffers, gradients and torch's random state stay as they were.
+    same next power of two. The whole model and the random state stay as they were.
     """
     from rich.console import Console
     from rich.progress import track

@@ -108,3 +108,21 @@ def test_below_autograd_nothing_is_recorded():
     x = torch.ones(2, requires_grad=True)
     with private.below_autograd():
         assert x.sin().grad_fn is None
+
+
+def test_traced_code_is_told_so_and_a_constant_is_computed_outside_the_trace():
+    constant = private.constant_when_traced(lambda: private.is_traced())
+    compiled = torch.compile(
+        lambda x: (x + 1, private.is_traced(), constant()), backend="eager", fullgraph=True
+    )
+    assert compiled(torch.ones(1))[1:] == (True, False) and not private.is_traced()
+
+
+def test_a_version_counter_can_be_put_back():
+    tensor = torch.ones(1)
+    before = private.version(tensor)
+    assert private.version(tensor.add_(1)) == before + 1
+    private.set_version(tensor, before)
+    assert private.version(tensor) == before
+    with torch.inference_mode():
+        assert private.version(torch.ones(1)) is None

@@ -33,6 +33,7 @@ from fusedlinear.owner import module_of, owner_of
 from fusedlinear.preserve import preserved
 
 LEFT_ALONE = "left alone"
+NOT_CAPTURED = "no fused forward calls it"
 UNNAMED = "(unnamed weight)"
 
 
@@ -66,6 +67,7 @@ class Report:
             )
         return "\n".join(lines)
 
+    @preserved(None)  # rich draws from Python's random module
     def __repr__(self) -> str:
         from rich import box
         from rich.console import Console
@@ -177,11 +179,12 @@ def _left_alone(
     """A row for each layer that ran and is in no fused call."""
     # By layer name. Each step below knows the cause better than the one before, and so overrules it.
     layers: dict[str, nn.Linear | Tensor] = {names[layer]: layer for layer in called}
-    reasons = dict.fromkeys(layers, "no fused method calls it")
+    linears = {names[each]: each for each in model.modules() if isinstance(each, nn.Linear)}
+    reasons = dict.fromkeys(layers, NOT_CAPTURED)
     for module in model.modules():
         if isinstance(module, FusedMLP):
             reasons |= {names[each]: "a layer of its FusedMLP is hooked or wrapped" for each in module.layers}
-        elif owner_of(module):
+        elif (owner := owner_of(module)) and "forward" in owner.routes:
             reasons |= {names[each]: NOTHING_FOLLOWS for each in module.modules()}
     for kind, subject, reason in notes:  # outer methods come first
         if kind == "declined" and isinstance(subject, nn.Module):
@@ -189,7 +192,7 @@ def _left_alone(
             layers = {names[each]: each for each in matrices} | layers  # it may apply weights of its own
             reasons |= {names[each]: reason for each in (*subject.modules(), *matrices)}
         elif kind == "alone" and isinstance(subject, (nn.Linear, Tensor)) and names[subject] != UNNAMED:
-            layers.setdefault(names[subject], subject)
+            layers.setdefault(names[subject], linears.get(names[subject], subject))
             reasons[names[subject]] = reason
 
     in_groups = {name for row in fused for name in row.layers}
@@ -201,8 +204,10 @@ def _left_alone(
 
 
 def _widths(layer: nn.Linear | Tensor) -> str:
-    widths = layer.shape[::-1] if isinstance(layer, Tensor) else (layer.in_features, layer.out_features)
-    return "-".join(map(str, widths))
+    """A bare weight may be stored either way round, so it shows its shape."""
+    if isinstance(layer, Tensor):
+        return f"weight {'x'.join(map(str, layer.shape))}"
+    return f"{layer.in_features}-{layer.out_features}"
 
 
 def _drops_result(frame: FrameType) -> bool:

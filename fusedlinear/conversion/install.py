@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fusedlinear.conversion import programs
-from fusedlinear.conversion.capture.methods import Captures
+from fusedlinear.conversion.capture.methods import Captures, is_tiny
 from fusedlinear.conversion.capture.sequential import Reader, is_plain_sequential
 from fusedlinear.conversion.match.rewrite import fuse_graph
 from fusedlinear.conversion.notes import note
@@ -44,17 +44,15 @@ def _fused_method(written: Callable[..., Any], name: str) -> Callable[..., Any]:
         function = getattr(type(module), name)
         if is_traced():
             transform_traced_graph(fuse_graph)
-        elif not dynamo_callback():  # or else torch.compile has given up on this frame, but not on the next
-            if intercepted() or (function_modes_on() and not only_default_device()):
-                note(
-                    "declined",
-                    module,
-                    "a transform, a mode, a tracer or an exporter needs to see each operation",
-                )
+        elif intercepted() or (function_modes_on() and not only_default_device()):
+            note("declined", module, "a transform, a mode, a tracer or an exporter must see each operation")
+        elif owner is not None and (route := owner.routes.get(name)) is not None:
+            if route.skips_tiny_inputs and args and is_tiny(args[0]):
+                pass
             elif has_global_hooks():
                 note("declined", module, "a hook is registered for all modules")
-            elif owner is not None and name in owner.routes:
-                return owner.routes[name].call(function, (module, *args), kwargs)
+            elif not dynamo_callback():  # or else torch.compile skipped this frame, and wants the next
+                return route.call(function, (module, *args), kwargs)
         return function(module, *args, **kwargs)
 
     if (found := _fused_methods.get((id(written), name))) is None:
@@ -80,13 +78,13 @@ def _remove(module: nn.Module) -> None:
         object.__setattr__(module, "__dict__", vars(module).copy())
 
 
-def _routes(module: nn.Module, survey: Survey) -> dict[str, Captures | Reader]:
+def _routes(module: nn.Module, survey: Survey, is_block: bool = False) -> dict[str, Captures | Reader]:
     routes: dict[str, Captures | Reader] = {}
     for name, choice in survey.choices(module).items():
         if name == "forward" and is_plain_sequential(type(module)):
             routes[name] = Reader(Captures() if choice.captured else None)
         else:
-            routes[name] = Captures(choice.plain_arguments)
+            routes[name] = Captures(plain_arguments=choice.plain_arguments, is_block=is_block)
     return routes
 
 
@@ -149,9 +147,9 @@ def fuse(model: M) -> M:
 
     Its modules, classes, parameters and state_dict stay as they are. `explain` shows what was fused.
     """
-    survey = Survey()
+    modules, survey = _modules(model), Survey()
     # Everything that runs the user's code, and so could raise, comes before the first change.
-    chosen = [(module, _routes(module, survey)) for module in _modules(model)]
+    chosen = [(module, _routes(module, survey, not survey.is_mlp(model))) for module in modules]
     for module, routes in chosen:
         _remove(module)
         if routes:

@@ -20,6 +20,7 @@ OTHER_NETWORKS = (
     *(nn.Embedding, nn.EmbeddingBag, nn.RNNBase, nn.RNNCellBase),
 )
 ATTENTION = re.compile("attention|attn", re.IGNORECASE)
+CACHE = re.compile("cache|past")  # in the name of an argument of attention
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 # Beyond this many modules, a network of another kind takes longer to trace than its few layers can repay.
 MOST_MIXED_MODULES = 64
@@ -52,6 +53,11 @@ class Choice(NamedTuple):
     plain_arguments: bool = False  # capture only calls without objects, such as attention's cache
 
 
+class Method(NamedTuple):
+    names: frozenset[str]  # of the attributes and globals in its code
+    takes_cache: bool  # which has another length at each call
+
+
 def _total(parts: Iterable[Contents]) -> Contents:
     return Contents(*map(sum, zip(*parts, strict=True)))
 
@@ -71,8 +77,8 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _capturable_methods(cls: type[nn.Module]) -> dict[str, set[str]]:
-    """The methods that take an argument, each with the names in its code."""
+def _capturable_methods(cls: type[nn.Module]) -> dict[str, Method]:
+    """By name, the methods that take an argument."""
     members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
     methods = {}
     for name, function in members.items():
@@ -83,7 +89,8 @@ def _capturable_methods(cls: type[nn.Module]) -> dict[str, set[str]]:
         takes_arguments = code.co_argcount + code.co_kwonlyargcount > 1 or code.co_flags & inspect.CO_VARARGS
         # Of torch's own methods, only a transformer layer's feed-forward block has layers to fuse.
         if takes_arguments and not is_generator and (name == "_ff_block" or not _is_torchs(function)):
-            methods[name] = set(_names_in(code))
+            arguments = inspect.getargs(code).args
+            methods[name] = Method(frozenset(_names_in(code)), any(map(CACHE.search, arguments)))
     return methods
 
 
@@ -92,7 +99,7 @@ class Survey:
 
     def __init__(self) -> None:
         self._contents: dict[int, Contents] = {}
-        self._methods: dict[type, dict[str, set[str]]] = {}
+        self._methods: dict[type, dict[str, Method]] = {}
 
     def _members(self, module: nn.Module) -> dict[str, Contents]:
         tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
@@ -118,6 +125,9 @@ class Survey:
             )
         return self._contents[id(module)]
 
+    def is_mlp(self, module: nn.Module) -> bool:
+        return self._as_member(module).is_mlp
+
     def choices(self, module: nn.Module) -> dict[str, Choice]:
         """By name, the methods of `module` to replace."""
         cls = type(module)
@@ -126,10 +136,11 @@ class Survey:
         if cls not in self._methods:
             self._methods[cls] = _capturable_methods(cls)
         members, choices = self._members(module), {}
-        for name, names in self._methods[cls].items():
-            used = _total(members.values() if name == "forward" else map(members.get, names & members.keys()))  # type: ignore[arg-type]
-            if used.is_worth_capturing:
-                choices[name] = Choice(True, bool(used.attention or ATTENTION.search(cls.__name__)))
+        for name, method in self._methods[cls].items():
+            used = _total(part for key, part in members.items() if name == "forward" or key in method.names)
+            has_attention = bool(used.attention or ATTENTION.search(cls.__name__))
+            if used.is_worth_capturing and not (has_attention and method.takes_cache):
+                choices[name] = Choice(captured=True, plain_arguments=has_attention)
         if is_plain_sequential(cls) and (whole := _total(members.values())).matrices:
             choices["forward"] = Choice(captured=whole.is_mlp and whole.user_modules > 0)
         replaced = vars(module).keys()  # by the user, on this instance

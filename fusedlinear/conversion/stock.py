@@ -36,7 +36,10 @@ class Bindings:
         return Bindings(self._attributes + other._attributes)
 
     def hold(self) -> bool:
-        return list(map(getattr, self._owners, self._names)) == self._values
+        try:
+            return list(map(getattr, self._owners, self._names)) == self._values
+        except AttributeError:
+            return False
 
     def are_stock(self) -> bool:
         return all(map(_is_stock, self._names, self._values))

@@ -124,7 +124,7 @@ def test_a_running_profiler_survives_a_capture_and_explain():
 
 def test_reasons_beyond_the_layer():
     model = nn.Sequential(fl.fuse(nn.Sequential(nn.Linear(4, 4), nn.ReLU())), mlp())
-    assert set(reasons(fl.explain(model, rows())).values()) == {"no fused method calls it"}
+    assert set(reasons(fl.explain(model, rows())).values()) == {"no fused forward calls it"}
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert set(reasons(fl.explain(model[0], rows())).values()) == {"a hook is registered for all modules"}
     model = fl.FusedMLP([4, 4, 4])

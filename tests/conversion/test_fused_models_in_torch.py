@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import sys
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -155,6 +156,19 @@ def test_transforms(make, expected, use):
 @pytest.mark.parametrize("name", ["functional_call", "checkpoint", "reentrant checkpoint", "inference mode"])
 def test_a_model_stays_fused_under(make, expected, name):
     assert groups(TRANSFORMS[name], fl.fuse(make()), rows())[: len(expected)] == expected
+
+
+def test_a_checkpoint_repeats_a_debugged_forward_on_a_thread_with_no_debugger():
+    def forward(self, x):  # fused, this saves other tensors
+        return (z := self.a(x)) * torch.sigmoid(z)
+
+    model, previous = fl.fuse(net(forward)), sys.gettrace()
+    sys.settrace(lambda *_: None)
+    try:
+        y = checkpoint(model, rows(500, 4), use_reentrant=False)
+    finally:
+        sys.settrace(previous)
+    assert groups(y.sum().backward) == [] and groups(model, rows())
 
 
 def test_checkpointing_inside_a_fused_forward():

@@ -47,6 +47,13 @@ def test_export_and_fx_are_seen():
     assert seen == [False, True, True]
 
 
+def test_a_backward_pass_is_seen():
+    seen, y = [private.in_backward_pass()], rows().requires_grad_() * 2
+    y.register_hook(lambda _: seen.append(private.in_backward_pass()))
+    y.sum().backward()
+    assert seen == [False, True]
+
+
 def test_a_transpose_leads_back_to_its_parameter():
     weight = nn.Parameter(torch.ones(2, 3))
     assert private.viewed(weight.t()) is private.viewed(weight) is weight

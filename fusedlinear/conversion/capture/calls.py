@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_PLAIN = (Tensor, int, float, str, type(None))
+_PLAIN = (type(None), int, float, str, Tensor)
 
 
 class GraphFailed(Exception):
@@ -70,7 +70,10 @@ class Signature:
 
 def are_plain(values: Iterable[object]) -> bool:
     """Whether these are tensors, numbers, strings and None, alone or in tuples and lists."""
-    return all(are_plain(v) if isinstance(v, (tuple, list)) else isinstance(v, _PLAIN) for v in values)
+    for value in values:  # a generator would take twice as long
+        if not (isinstance(value, _PLAIN) or (isinstance(value, (tuple, list)) and are_plain(value))):
+            return False
+    return True
 
 
 def kind_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:

@@ -15,20 +15,20 @@ import random
 import threading
 import warnings
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from torch._dynamo import config, convert_frame, guards, output_graph, pgo, source, utils
+from torch._dynamo import config, convert_frame, guards, output_graph, pgo, side_effects, source, utils
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
-from torch._dynamo.variables import builder, functions
+from torch._dynamo.variables import builder, functions, user_defined
 from torch._dynamo.variables import torch as torch_variables
-from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as function_modes
 from torch._guards import CompileContext, compile_context
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import _config as shape_config
@@ -37,6 +37,8 @@ from fusedlinear.dispatch import run_in_graph
 
 LOCK = convert_frame.compile_lock
 MOST_NODES = 2000  # a sampler's loop would be unrolled, at several milliseconds an operation
+# Function modes are off during a trace. torch 2.11 sees to that itself, and it must not be done twice.
+_TRACER_HIDES_MODES = "torch_function_mode_stack_state_mgr" in convert_frame.trace_frame.__code__.co_names
 _CACHED_FUNCTION = type(functools.cache(len))
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 # These update their running statistics or their table without telling autograd.
@@ -47,6 +49,7 @@ SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_fsdp_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
     "skip_guards_on_constant_func_defaults": False,
     "assume_dunder_attributes_remain_unchanged": False,
     "use_recursive_dict_tags_for_guards": False,
@@ -84,15 +87,20 @@ class Trace(NamedTuple):
     graph_break: str | None  # why the trace stops before the function's end
     continuations: dict[str, FunctionType]  # what `code` calls after that, by their global names
     user_code: list[CodeType]  # of each traced function that is not torch's or ours, outermost first
+    methods: list[tuple[object, str]]  # attributes that lead to the traced methods, which `check` ignores
+    read: dict[str, object]  # each value from outside the function, by its expression as in `origin`
 
 
 class _Guards(guards.CheckFunctionManager):
+    def __init__(self, code: CodeType, output: Any) -> None:
+        self.known_by_id: list[object] = []
+        super().__init__(code, output)
+
     def id_ref(self, obj: object, obj_str: str) -> int:
         """Dynamo's own would register a finaliser, and with it keep all of this alive as long as `obj`."""
-        try:  # noqa: SIM105
+        with suppress(TypeError):  # None, for one, has no weak references and never dies
             self._weakrefs.setdefault(id(obj), weakref.ref(obj))
-        except TypeError:
-            pass
+            self.known_by_id.append(obj)
         return id(obj)
 
 
@@ -128,8 +136,8 @@ def collected() -> Iterator[None]:
             gc.enable()
 
 
-def _is_users(function: object) -> bool:
-    return (getattr(function, "__module__", None) or "").partition(".")[0] not in ("torch", "fusedlinear")
+def _is_users(definition: object) -> bool:
+    return (getattr(definition, "__module__", None) or "").partition(".")[0] not in ("torch", "fusedlinear")
 
 
 def _objection_to_node(tracer: Any, *_: object) -> str | None:
@@ -137,7 +145,11 @@ def _objection_to_node(tracer: Any, *_: object) -> str | None:
 
 
 def _objection_to_value(_: object, value: object, *__: object) -> str | None:
-    """Dynamo changes the order of random draws or replays them, skips caches, and freezes marked results."""
+    """Dynamo gets these wrong: it reorders draws, skips caches, and freezes the others."""
+    if value is os.environ or value is os.getenv:
+        return "it reads the environment"
+    if isinstance(value, deque) and value.maxlen is not None:
+        return "it uses a deque of bounded length"
     owner = value.__self__ if isinstance(value, (MethodType, BuiltinMethodType)) else value
     if owner is random.Random or isinstance(owner, random.Random):
         return "it draws from Python's random module"
@@ -153,10 +165,23 @@ def _objection_to_value(_: object, value: object, *__: object) -> str | None:
     return None
 
 
+def _objection_to_store(_: object, target: object, *__: object) -> str | None:
+    """Dynamo would go on reading the old value through an instance."""
+    return "it assigns to a class" if isinstance(target, user_defined.UserDefinedClassVariable) else None
+
+
 @contextmanager
-def _objecting() -> Iterator[None]:
-    """End the trace where Dynamo would take too long, or would not do what Python does."""
+def _supervised() -> Iterator[dict[str, object]]:
+    """End the trace where Dynamo would take too long, or would not do what Python does.
+
+    Collects each value that the trace reads, by its expression.
+    """
     objections: list[str] = []
+    read: dict[str, object] = {}
+
+    def on_reading(reader: Any, value: object) -> str | None:
+        read[reader.source.name] = value
+        return _objection_to_value(reader, value)
 
     def checked(cls: type, name: str, objection: Callable[..., str | None]) -> Any:
         method = getattr(cls, name)
@@ -172,12 +197,13 @@ def _objecting() -> Iterator[None]:
 
     with (
         checked(output_graph.SubgraphTracer, "create_node", _objection_to_node),
-        checked(builder.VariableBuilder, "_wrap", _objection_to_value),
+        checked(builder.VariableBuilder, "_wrap", on_reading),
         checked(functions.UserFunctionVariable, "__init__", _objection_to_value),
         checked(functions.WrapperUserFunctionVariable, "__init__", _objection_to_value),
+        checked(side_effects.SideEffects, "store_attr", _objection_to_store),
     ):
         try:
-            yield
+            yield read
         finally:
             if objections:  # Dynamo may have swallowed the error, or wrapped it in its own
                 raise RuntimeError(objections[0])
@@ -200,7 +226,7 @@ def _isolated(history: dict[Any, Any]) -> Iterator[None]:
         compile_context(CompileContext(convert_frame.get_compile_id({}))),
         utils.get_metrics_context(),
         utils.dynamo_timed("fusedlinear_capture"),
-        torch_function_mode_stack_state_mgr,
+        nullcontext() if _TRACER_HIDES_MODES else function_modes,
     ):
         try:
             yield
@@ -211,13 +237,31 @@ def _isolated(history: dict[Any, Any]) -> Iterator[None]:
 
 
 def _guard_against_shadowing(output: Any) -> None:
-    """An entry in a module's `__dict__` hides the parameter of that name, which Dynamo does not foresee."""
-    for origin in {guard.originating_source for guard in output.guards}:
-        store = getattr(origin, "base", None)
-        if isinstance(origin, source.DictGetItemSource) and isinstance(origin.index, str):  # noqa: SIM102
-            if getattr(store, "member", None) in ("_parameters", "_buffers"):
-                absent = functools.partial(guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=origin.index)
-                output.guards.add(store.base.make_guard(absent))  # type: ignore[union-attr]
+    """An entry in a module's `__dict__` hides the parameter or child of that name, unseen by Dynamo."""
+    origins = set()
+    for guard in output.guards:
+        origin = guard.originating_source
+        while origin is not None and origin not in origins:
+            origins.add(origin)
+            origin = getattr(origin, "base", None)
+    for origin in origins:
+        is_named = isinstance(origin, source.DictGetItemSource) and isinstance(origin.index, str)
+        if is_named and getattr(origin.base, "member", None) in ("_parameters", "_buffers", "_modules"):
+            absent = functools.partial(guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=origin.index)
+            output.guards.add(origin.base.base.make_guard(absent))
+
+
+def _method_attributes(classes: set[type], traced: set[CodeType]) -> Iterator[tuple[object, str]]:
+    """Each attribute, of a class or a function, that would change if a traced method were edited."""
+    for cls in classes:
+        for base in filter(_is_users, cls.__mro__):
+            for name, member in vars(base).items():
+                function = member.fget if isinstance(member, property) else member
+                function = (
+                    function.__func__ if isinstance(function, (staticmethod, classmethod)) else function
+                )
+                if isinstance(function, FunctionType) and function.__code__ in traced:
+                    yield from ((cls, name), (base, name), (function, "__code__"))
 
 
 def trace(
@@ -238,23 +282,31 @@ def trace(
         compiled[module.meta["backend_id"]] = run = backend(module)
         return run
 
-    frame: Any = (code, namespace, dict(scope), function.__builtins__, function.__closure__ or ())
-    with _quietly(), _isolated(history), _objecting():
-        result = convert_frame.compile_frame(*frame, compile_graph, False, set(), frame_state={})
+    builtins: Any = function.__builtins__  # type: ignore[attr-defined]
+    closure: Any = function.__closure__ or ()
+    with _quietly(), _isolated(history), _supervised() as read:
+        result = convert_frame.compile_frame(
+            code, namespace, dict(scope), builtins, closure, compile_graph, False, set(), frame_state={}
+        )
         output: Any = result.tracer_output.output_graph
         _guard_against_shadowing(output)
-        with torch_function_mode_stack_state_mgr.temp_restore_stack():
+        with nullcontext() if _TRACER_HIDES_MODES else function_modes.temp_restore_stack():
             manager = _Guards(code, output)
     namespace.update(compiled)  # without the wrapper that hides the graph from torch.compile's hook
+    # torch 2.11 builds the rest of a function with a closure in place, where we cannot step in.
+    resumed = {name: namespace[name] for name in output.installed_globals if "__resume_at" in name}
+    classes = {value if isinstance(value, type) else type(value) for value in read.values()}
     stop = output.compile_subgraph_reason
     return Trace(
         code=result.bytecode,
         check=manager.guard_manager.root.check,
-        guarded_objects=[value for ref in manager._weakrefs.values() if (value := ref()) is not None],
+        guarded_objects=manager.known_by_id,
         remove_globals=output.cleanups,
         graph_break=stop.reason if stop.graph_break else None,
-        continuations={name: namespace[name] for name in output.installed_globals if "__resume_at" in name},
+        continuations={name: rest for name, rest in resumed.items() if isinstance(rest, FunctionType)},
         user_code=[each for each in output.traced_code if not each.co_filename.startswith(_LIBRARY_FOLDERS)],
+        read=read,
+        methods=list(_method_attributes(classes, set(output.traced_code))),
     )
 
 

@@ -25,7 +25,7 @@ OPERATION_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ArithmeticE
 class Findings(NamedTuple):
     """What fusing a graph came to. The defaults are those of a function with no tensor operations."""
 
-    has_layers: bool = False
+    layers: int = 0
     has_groups: bool = False
     bindings: stock.Bindings = stock.Bindings()  # of the torch functions that the graph stands for
     notes: tuple[Note, ...] = ()  # for `explain`; each subject is the expression for a weight
@@ -37,7 +37,7 @@ def fuse(module: GraphModule) -> tuple[Callable[..., Any], Findings]:
     graph = module.graph
     if any(map(dynamo.is_beyond_tensor_ops, graph.nodes)):
         return module, Findings(refusal="has a checkpoint, an autocast block, a transform or a collective")
-    has_layers = any(operation(node) in PRODUCTS for node in graph.nodes)
+    layers = sum(operation(node) in PRODUCTS for node in graph.nodes)
     notes = tuple(
         Note(each.kind, origin, each.text)
         for each in reasons(graph)
@@ -57,7 +57,7 @@ def fuse(module: GraphModule) -> tuple[Callable[..., Any], Findings]:
     skipped += stock.function_bindings([name for op, name in replaced if op == "call_method"], [torch.Tensor])
     skipped += stock.function_bindings(["linear"] if has_groups else [])
     refusal = None if skipped.are_stock() else f"is left alone: {stock.PATCHED}"
-    findings = Findings(has_layers, has_groups, functions + skipped, notes, refusal)
+    findings = Findings(layers, has_groups, functions + skipped, notes, refusal)
     return _as_function(graph, changes_inputs), findings
 
 

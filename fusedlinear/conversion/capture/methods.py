@@ -9,11 +9,13 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fusedlinear.conversion.capture.calls import GraphFailed, Signature, are_plain, kind_of_call
 from fusedlinear.conversion.notes import CANNOT_BE_CAPTURED, listener, note
 from fusedlinear.conversion.private import in_backward_pass, is_exported_or_traced
+from fusedlinear.dispatch import FEW_ELEMENTS
+from fusedlinear.settings import state
 
 if TYPE_CHECKING:
     from fusedlinear.conversion.capture.program import Program
@@ -24,14 +26,22 @@ _monitoring = getattr(sys, "monitoring", None)  # debuggers may use it from Pyth
 
 
 class Captures:
-    def __init__(self, plain_arguments: bool = False) -> None:
-        """With `plain_arguments`, a call that passes an object, such as attention's cache, is left alone."""
-        self._plain_arguments = plain_arguments
+    def __init__(self, *, plain_arguments: bool = False, is_block: bool = False, breaks: int = 0) -> None:
+        """With `plain_arguments`, a call that passes an object, such as attention's cache, is left alone.
+
+        `is_block` says that the module is part of a larger network, whose work pushes the guards out of the
+        processor's caches between calls. They then cost more than a capture saves on a tiny input.
+
+        The rest of a method has captures of its own after each graph break, and `breaks` counts those.
+        """
+        self._plain_arguments, self._is_block, self._breaks = plain_arguments, is_block, breaks
         self._debugged = False
         self._reset(None)
 
     def _reset(self, signature: Signature | None) -> None:
         self._signature = signature
+        # The first capture settles this for good, so that a repeated call takes the same path.
+        self.skips_tiny_inputs = self._is_block
         self._programs: tuple[Program, ...] = ()  # newest first
         self._declined: dict[Hashable, str] = {}  # by kind of call, why it is not traced again
         self._fruitless: Counter[Hashable] = Counter()
@@ -67,6 +77,8 @@ class Captures:
                     break
             else:
                 found = self._find(function, scope, kind_of_call(args, kwargs))
+                if self.skips_tiny_inputs and len(args) > 1 and is_tiny(args[1]):
+                    found = "has a tiny input"
 
         if isinstance(found, str):
             if listener.notes is not None and args:
@@ -98,12 +110,14 @@ class Captures:
         try:
             from fusedlinear.conversion.capture.program import program_for  # imports Dynamo, in seconds
 
-            program = program_for(function, scope, self._history)
+            program = program_for(function, scope, self._history, self._breaks)
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
             self._declined[kind] = f"{CANNOT_BE_CAPTURED}: {first_line}"
             return self._declined[kind]
 
+        if not self._programs and not self._breaks:
+            self.skips_tiny_inputs |= not program.repays_its_guards
         if program not in self._programs:  # another thread may have been quicker
             self._programs = (program, *self._programs)
         if not any(each.is_used for each in self._programs):
@@ -111,6 +125,18 @@ class Captures:
             if self._fruitless[kind] == MOST_FRUITLESS:
                 self._declined[kind] = program.refusal or "had nothing to fuse in its first calls"
         return program
+
+
+def is_tiny(x: object) -> bool:
+    """Whether a call on `x` is all host time. With a GPU in use, the method may yet move `x` there."""
+    return (
+        type(x) is Tensor
+        and x.is_cpu
+        and x.numel() <= FEW_ELEMENTS
+        and state.backend == "auto"
+        and state.calls is None
+        and not torch.cuda.is_initialized()
+    )
 
 
 def _reason_to_wait(scope: dict[str, Any]) -> str | None:

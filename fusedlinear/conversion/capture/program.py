@@ -16,11 +16,13 @@ from torch import nn
 from torch.fx import GraphModule
 
 from fusedlinear.conversion import stock
-from fusedlinear.conversion.capture import dynamo, graph
+from fusedlinear.conversion.capture import aliases, dynamo, graph
 from fusedlinear.conversion.capture.calls import Signature
 from fusedlinear.conversion.capture.methods import Captures
 from fusedlinear.conversion.notes import CANNOT_BE_CAPTURED, note, unwatched
 
+LAYERS_TO_REPAY_GUARDS = 3  # checking a graph's guards takes about as long as calling two or three modules
+MOST_BREAKS = 4  # a `while` loop on a value would nest a new continuation at each turn
 # After these graph breaks the rewritten function goes on as the user's would. Others may look at its frame,
 # as a debugger does, and would miss the variables that only the graph has.
 HARMLESS_BREAKS = re.compile(
@@ -36,7 +38,9 @@ FRAME_READERS = frozenset(
 _shared: weakref.WeakSet[Program] = weakref.WeakSet()
 
 
-def program_for(function: FunctionType, scope: dict[str, Any], history: dict[Any, Any]) -> Program:
+def program_for(
+    function: FunctionType, scope: dict[str, Any], history: dict[Any, Any], breaks: int
+) -> Program:
     """A program that fits the frame variables `scope`. Raises if there is none, and Dynamo can make none."""
     with dynamo.LOCK:
         for program in _shared:
@@ -44,7 +48,7 @@ def program_for(function: FunctionType, scope: dict[str, Any], history: dict[Any
                 return program
         with unwatched(), dynamo.collected():
             try:
-                program, failure = Program(function, scope, history), None
+                program, failure = Program(function, scope, history, breaks), None
             except Exception as error:  # its traceback would keep Dynamo's objects from being collected
                 failure = str(error) or type(error).__name__
         if failure is not None:
@@ -59,28 +63,42 @@ def program_for(function: FunctionType, scope: dict[str, Any], history: dict[Any
 class Program:
     """Traces `function` on the frame variables `scope`, up to its end or its first graph break."""
 
-    def __init__(self, function: FunctionType, scope: dict[str, Any], history: dict[Any, Any]) -> None:
+    def __init__(
+        self, function: FunctionType, scope: dict[str, Any], history: dict[Any, Any], breaks: int
+    ) -> None:
+        """`breaks` counts the graph breaks that came before `function`, if it is a continuation."""
         self.signature = Signature(function)
         self._findings = graph.Findings()
         trace = dynamo.trace(function, scope, history, self._fuse)
         weakref.finalize(self, _call_all, trace.remove_globals).atexit = False
         self._code, self._check = trace.code, trace.check
 
-        # Two guards of our own: Dynamo's know some objects only by id, and trust torch's classes.
+        # Guards of our own. Dynamo's know some objects only by id, and trust classes and aliases to stay.
+        self._check_aliases = aliases.guard(trace.read, scope, function.__globals__)
         self._dead: list[object] = []
         self._watchers = [weakref.ref(each, self._dead.append) for each in trace.guarded_objects]
         roots = [value for value in scope.values() if isinstance(value, nn.Module)]
         classes = (type(module) for root in roots for module in root.modules())
-        self._bindings = self._findings.bindings + stock.class_bindings(classes)
+        self._bindings = (
+            self._findings.bindings + stock.class_bindings(classes) + stock.Bindings(trace.methods)
+        )
 
-        self.refusal = self._findings.refusal or _refusal(trace, self._findings)  # completes "the method ..."
+        # Completes "the method ...".
+        self.refusal = self._findings.refusal or _refusal(trace, self._findings, breaks)
         self.is_used = self.refusal is None and bool(self._findings.has_groups or trace.continuations)
         # A closure may hold the model, so a function that has one is rewritten again at each call.
         self.run = None if function.__closure__ else self.rewritten(function)
         self.continuations = []
         for name, rest in trace.continuations.items() if self.is_used else ():
-            self.continuations.append(continuation := Continuation(rest))
+            self.continuations.append(continuation := Continuation(rest, breaks + 1))
             function.__globals__[name] = weakref.proxy(continuation)
+
+    @property
+    def repays_its_guards(self) -> bool:
+        """Whether it beats the user's code even where a fused call is no quicker than torch's own ops."""
+        return self.is_used and self._findings.layers >= LAYERS_TO_REPAY_GUARDS * (
+            1 + bool(self.continuations)
+        )
 
     def _fuse(self, module: GraphModule) -> Callable[..., Any]:
         run_graph, self._findings = graph.fuse(module)
@@ -95,7 +113,12 @@ class Program:
         return run
 
     def fits(self, scope: dict[str, Any]) -> bool:
-        return not self._dead and self._check(scope) and self._bindings.hold()
+        return (
+            not self._dead
+            and self._check(scope)
+            and self._bindings.hold()
+            and (self._check_aliases is None or self._check_aliases(scope))
+        )
 
     def explain(self, function: FunctionType, scope: dict[str, Any]) -> None:
         """Tell `explain` what this call leaves alone."""
@@ -111,8 +134,8 @@ class Program:
 class Continuation:
     """Stands for the rest of a function after a graph break, and captures that in its turn."""
 
-    def __init__(self, rest: FunctionType) -> None:
-        self._rest, self._captures = rest, Captures()
+    def __init__(self, rest: FunctionType, breaks: int) -> None:
+        self._rest, self._captures = rest, Captures(breaks=breaks)
         self._takes_closure = dynamo.makes_continuation(rest)
 
     def __call__(self, *args: Any) -> Any:
@@ -124,18 +147,20 @@ class Continuation:
         return self._captures.call(rest, args, {})
 
 
-def _refusal(trace: dynamo.Trace, findings: graph.Findings) -> str | None:
+def _refusal(trace: dynamo.Trace, findings: graph.Findings, breaks: int) -> str | None:
     """Why the user's function must run, or had better, and not this trace of it."""
     if any(map(_has_try_statement, trace.user_code)):
         return f"{CANNOT_BE_CAPTURED}: it has a try statement, whose handler a graph would skip"
     if trace.graph_break is None:
         return None
+    if breaks >= MOST_BREAKS:
+        return f"needs a tensor's value more than {MOST_BREAKS} times"
     if not HARMLESS_BREAKS.search(trace.graph_break):
         return f"{CANNOT_BE_CAPTURED}: {trace.graph_break.strip().splitlines()[0]}"
     if not FRAME_READERS.isdisjoint(trace.user_code[0].co_names if trace.user_code else ()):
         return f"{CANNOT_BE_CAPTURED}: it may read its own frame"
     # A first part with no layers, such as a check of the input, is worth running for what follows it.
-    if not findings.has_groups and (findings.has_layers or not trace.continuations):
+    if not findings.has_groups and (findings.layers or not trace.continuations):
         return "has nothing to fuse before it needs a tensor's value"
     return None
 

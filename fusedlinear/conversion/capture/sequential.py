@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from operator import getitem
 from typing import Any
 
@@ -76,15 +77,32 @@ class Guard:
         self._obstructed = [each for each in stock_modules if _obstacle(each)]
         free = [each for each in stock_modules if not _obstacle(each)]
         self._hooks = [table for each in free for table in hook_tables(each)]
-        self._tables = [vars(each) for each in free]
-        self._tables += [_table_of(each, name) for each in free if type(each) is nn.Linear for name in SLOTS]
-        self._tables = list({id(table): table for table in self._tables}.values())
+        self._attributes = list(map(vars, free))
+        layers = [each for each in free if type(each) is nn.Linear]
+        self._slots = [(_table_of(layer, name), name) for layer in layers for name in SLOTS]
+        tables = (*self._attributes, *(table for table, _ in self._slots))
+        self._tables = list({id(table): table for table in tables}.values())
         self._versions = list(map(dict_version, self._tables))
+        self._contents = self._read()
+        # Kept so that their ids are not reused. A tensor's may be, since each call reads it afresh.
+        self._values = [
+            v for each in self._attributes for v in dict.values(each) if not isinstance(v, Tensor)
+        ]
+
+    def _read(self) -> list[object]:
+        return [
+            *chain.from_iterable(map(dict.keys, self._attributes)),
+            *map(id, chain.from_iterable(map(dict.values, self._attributes))),
+            *[(name in table, table.get(name) is None) for table, name in self._slots],
+        ]
 
     def holds(self) -> bool:
+        if (versions := list(map(dict_version, self._tables))) != self._versions:
+            if self._read() != self._contents:  # a change may have been undone, as by `eval()` and `train()`
+                return False
+            self._versions = versions
         return (
-            list(map(dict_version, self._tables)) == self._versions
-            and not any(self._hooks)
+            not any(self._hooks)
             and list(map(type, self._modules)) == self._classes
             and (not self._obstructed or all(map(_obstacle, self._obstructed)))
             and self._bindings.hold()
@@ -226,7 +244,8 @@ class Reader:
 
     def __init__(self, captures: Any = None) -> None:
         self.captures = captures
-        self._plan: Plan | None = None
+        self.skips_tiny_inputs = False
+        self._plans: dict[bool, Plan] = {}  # by `training`
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is not FORWARD or type(args[0]).__iter__ is not _ITER:
@@ -236,9 +255,11 @@ class Reader:
         return self._forward(*args, **kwargs)
 
     def _forward(self, sequence: nn.Module, input: Any) -> Any:
-        plan = self._plan
+        plan = self._plans.get(sequence.training)
         if plan is None or not plan.describes(sequence):
-            plan = self._plan = Plan(sequence)
+            if plan is not None:
+                self._plans = {}  # the other mode's plan may hold on to layers that are gone
+            plan = self._plans[sequence.training] = Plan(sequence)
         if listener.notes is not None:
             for each in plan.notes:
                 note(*each)
