@@ -22,7 +22,7 @@ OPERATION_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ArithmeticE
 class Findings(NamedTuple):
     """What fusing a graph came to. The defaults are those of a function with no tensor operations."""
 
-    has_layers: bool = False
+    layers: int = 0
     has_groups: bool = False
     bindings: stock.Bindings = stock.Bindings()  # of the torch functions that the graph stands for
     notes: tuple[Note, ...] = ()  # for `explain`; each subject is the expression for a weight
@@ -54,7 +54,7 @@ def fuse(module: GraphModule) -> tuple[Callable[..., Any], Findings]:
     skipped += stock.function_bindings([name for op, name in replaced if op == "call_method"], [torch.Tensor])
     skipped += stock.function_bindings(["linear"] if has_groups else [])
     refusal = None if skipped.are_stock() else f"is left alone: {stock.PATCHED}"
-    findings = Findings(outcome.layers > 0, has_groups, functions + skipped, notes, refusal)
+    findings = Findings(outcome.layers, has_groups, functions + skipped, notes, refusal)
     return _as_function(graph, changes_inputs), findings
 
 

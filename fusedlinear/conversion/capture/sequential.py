@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from operator import getitem
 from typing import Any
 
@@ -72,15 +72,31 @@ class Guard:
         self._obstructed = [each for each in stock_modules if obstacle(each)]
         free = [each for each in stock_modules if not obstacle(each)]
         self._hooks = [table for each in free for table in hook_tables(each)]
-        self._tables = [vars(each) for each in free]
-        self._tables += [_table_of(each, name) for each in free for name in _tensor_names(each)]
-        self._tables = list({id(table): table for table in self._tables}.values())
+        self._attributes = list(map(vars, free))
+        self._slots = [(_table_of(each, name), name) for each in free for name in _tensor_names(each)]
+        tables = (*self._attributes, *(table for table, _ in self._slots))
+        self._tables = list({id(table): table for table in tables}.values())
         self._versions = list(map(dict_version, self._tables))
+        self._contents = self._read()
+        # Kept so that their ids are not reused. A tensor's may be, since each call reads it afresh.
+        self._values = [
+            v for each in self._attributes for v in dict.values(each) if not isinstance(v, Tensor)
+        ]
+
+    def _read(self) -> list[object]:
+        return [
+            *chain.from_iterable(map(dict.keys, self._attributes)),
+            *map(id, chain.from_iterable(map(dict.values, self._attributes))),
+            *[(name in table, getattr(table.get(name), "shape", None)) for table, name in self._slots],
+        ]
 
     def holds(self) -> bool:
+        if (versions := list(map(dict_version, self._tables))) != self._versions:
+            if self._read() != self._contents:  # a change may have been undone, as by `eval()` and `train()`
+                return False
+            self._versions = versions
         return (
-            list(map(dict_version, self._tables)) == self._versions
-            and not any(self._hooks)
+            not any(self._hooks)
             and list(map(type, self._modules)) == self._classes
             and (not self._obstructed or all(map(obstacle, self._obstructed)))
             and self._bindings.hold()
@@ -227,7 +243,8 @@ class Reader:
 
     def __init__(self, captures: Any = None) -> None:
         self.captures = captures
-        self._plan: Plan | None = None
+        self.skips_tiny_inputs = False
+        self._plans: dict[bool, Plan] = {}  # by `training`
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is not FORWARD or type(args[0]).__iter__ is not _ITER:
@@ -237,9 +254,11 @@ class Reader:
         return self._forward(*args, **kwargs)
 
     def _forward(self, sequence: nn.Module, input: Any) -> Any:
-        plan = self._plan
+        plan = self._plans.get(sequence.training)
         if plan is None or not plan.describes(sequence):
-            plan = self._plan = Plan(sequence)
+            if plan is not None:
+                self._plans = {}  # the other mode's plan may hold on to layers that are gone
+            plan = self._plans[sequence.training] = Plan(sequence)
         if listener.notes is not None:
             for each in plan.notes:
                 note(*each)
