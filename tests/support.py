@@ -13,9 +13,9 @@ import torch.nn.functional as F
 import fusedlinear as fl
 from fusedlinear import accuracy
 from fusedlinear.activations import TABLE, resolve
-from fusedlinear.network.chain import Chain
+from fusedlinear.network.chain import Chain, network_of
 from fusedlinear.planning import planner, plans
-from fusedlinear.runtime.forward import plan_route
+from fusedlinear.runtime.forward import Builder
 from fusedlinear.runtime.problems import problem_of
 from fusedlinear.runtime.support import kernel_device
 
@@ -179,13 +179,22 @@ def planned(spec, x, params, facts):
     return plans.describe(problem, planner.plan(problem, facts, True))
 
 
-def run_plan(plan, spec, x, params, multiprocessors=None, keep_sums=False):
-    """(output, *sums) of a pinned plan. Few `multiprocessors` make persistent programs take several tiles."""
-    facts = kernel_device("triton", x, params)
+def problem_for(spec, x, params, keep_sums=False):
+    return problem_of(network_of(spec, keep_sums), [x, *params])
+
+
+def run_step(step, network, tensors, multiprocessors=None):
+    """The outputs of a pinned step. Few `multiprocessors` make persistent programs take several tiles."""
+    facts, problem = kernel_device("triton", tensors), problem_of(network, tensors)
     facts = facts._replace(multiprocessors=multiprocessors or facts.multiprocessors)
-    return plan_route(problem_of(spec, x, params, keep_sums), plan, facts, x.device, strict=True).run(
-        x, params
-    )
+    builder = Builder(facts, planner.Limits(kernels_only=True), steps_down=0)
+    return builder.route(problem, plans.whole(problem, step), tensors).run(tensors)
+
+
+def run_plan(plan, spec, x, params, multiprocessors=None, keep_sums=False):
+    """(output, *sums) of a chain by the one step in `plan`."""
+    (step,) = plan
+    return run_step(step, network_of(spec, keep_sums), [x, *params], multiprocessors)
 
 
 def python(*arguments, cwd=None, check=True, **variables):
