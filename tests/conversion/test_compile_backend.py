@@ -19,19 +19,19 @@ from torch.utils.checkpoint import checkpoint
 import fusedlinear as fl
 from fusedlinear.conversion import backend
 from fusedlinear.conversion.match.rewrite import fuse_graph
-from fusedlinear.integration.dispatch import run
+from fusedlinear.integration import dispatch
 
 
 @pytest.fixture
 def fused_calls(monkeypatch):
     """The calls that the backend's graphs make, when they are run or traced."""
-    calls = []
+    calls, run = [], dispatch.run_network
 
-    def counted(spec, *args):
-        calls.append(describe(spec))
-        return run(spec, *args)
+    def counted(network, tensors):
+        calls.append(describe(network))
+        return run(network, tensors)
 
-    monkeypatch.setattr(backend, "fuse_graph", lambda module: fuse_graph(module, counted))
+    monkeypatch.setattr(dispatch, "run_network", counted)
     torch.compiler.reset()
     return calls
 
@@ -51,7 +51,7 @@ def assert_compiles_to_the_same(model, x, backend=without_inductor, **settings):
     assert_accurate(*results)
 
 
-CASES = SPELLINGS | TWO_READERS | {name: (forward, []) for name, forward in LOOK_ALIKES.items()}
+CASES = SPELLINGS | TWO_READERS | LOOK_ALIKES
 
 
 @pytest.mark.parametrize(("forward", "expected"), CASES.values(), ids=CASES)
@@ -79,16 +79,16 @@ def test_a_symbolic_float_is_guarded_once_it_is_fused(fused_calls):
     assert fused_calls == ["sin(2)", "sin(3)"]
 
 
-def test_a_float_that_keeps_changing_is_left_symbolic(fused_calls):
+def test_a_float_that_keeps_changing_becomes_a_tensor(fused_calls):
     model = net(lambda s, x: torch.sin(s.frequency * s.a(x)), frequency=2.0)
     for model.frequency in (2.0, 3.0, 4.0):
         assert_compiles_to_the_same(model, rows())
-    assert fused_calls == ["sin(2)"]
+    assert fused_calls == ["sin(2)", *["linear, mul, sin(1)"] * 2]
 
 
 def test_a_whole_gpt2(fused_calls):
     assert_compiles_to_the_same(gpt2(), tokens())
-    assert fused_calls == ["gelu_tanh identity"] * 2
+    assert sum("layer_norm, linear, gelu_tanh, linear, add" in each for each in fused_calls) == 2
 
 
 def with_control_flow(self, x):
@@ -122,7 +122,7 @@ def test_an_autocast_region_keeps_the_users_dtypes(fused_calls):
         return h.relu(), inside
 
     assert_compiles_to_the_same(net(forward), rows())
-    assert fused_calls == ["tanh"]
+    assert fused_calls == ["linear, linear, add, relu, linear, tanh"]
 
 
 def test_checkpointed_parts_are_fused(fused_calls):

@@ -30,16 +30,16 @@ def test_a_group_has_its_layers_widths_route_and_plan(backend):
     with record() as calls:
         model(x)
     report = fl.explain(model, x)
-    assert [row[:4] for row in report.fused] == [(("0", "2", "4"), "4-6-5-2 relu, tanh", *calls[0][3:5])]
+    assert [row[:4] for row in report.fused] == [
+        (("0", "2", "4"), "4-6-5-2 relu, tanh", calls[0].route, calls[0].plan)
+    ]
     assert not report.left_alone and not report.is_preview
 
 
 def test_a_model_that_is_not_fused_gets_a_preview_and_stays_so():
     model = Policy()
     report = fl.explain(model, rows())
-    assert fused(report) == [(("fc1", "fc2"), "4-8-8 relu, tanh"), (("scores",), "8-3 softmax")]
-    assert report.fused[0].detail.endswith("ends because its result has more than one reader")
-    assert reasons(report) == {"value": "no activation and no other layer follows"}
+    assert fused(report) == [(("fc1", "fc2", "scores", "value"), "4-8-8-3, 8-1 relu, tanh, softmax")]
     assert "what fl.fuse(model) would do" in str(report)
     assert type(model) is Policy and groups(model, rows()) == []
 
@@ -59,6 +59,25 @@ def test_our_modules_and_functions_are_reported():
     assert not report.left_alone  # b and c are never called
     report = fl.explain(fl.gated_linear, rows(), rows(3, 4), rows(3, 4), activation="relu")
     assert fused(report) == [(("(unnamed weight)",) * 2, "4-3 gated by relu")]
+
+
+def test_a_group_says_why_it_ends():
+    model = net(lambda s, x: s.b(s.a(x).relu()).cumsum(1))
+    assert (
+        fl.explain(model, rows()).fused[0].detail.endswith("ends because cumsum follows, which does not fuse")
+    )
+
+
+def test_convolutions_and_ensembles_have_names_and_widths():
+    model = nn.Sequential(nn.Conv1d(3, 5, 1), nn.BatchNorm1d(5), nn.Conv1d(5, 2, 1)).eval()
+    assert fused(fl.explain(model, rows(2, 3, 4))) == [(("0", "2"), "3-5-2 batch_norm")]
+    for forward in (
+        lambda s, x: (x @ s.w.mT).relu(),
+        lambda s, x: torch.vmap(lambda w: F.linear(x, w).relu())(s.w),
+    ):
+        assert fused(fl.explain(net(forward, w=nn.Parameter(rows(7, 3, 4))), rows())) == [
+            (("w",), "4-3 relu")
+        ]
 
 
 def test_hand_written_weights_go_by_their_own_names():
@@ -84,13 +103,13 @@ def draws(self, x):
 
 REASONS = {
     "draws cannot be captured: it draws from Python's random module": net(draws),
-    "its result has more than one reader": net(lambda s, x: (z := s.a(x), z.relu())),
+    "no activation and no other layer follows": net(lambda s, x: s.a(x)),
     "dropout follows, which is active in training mode": net(lambda s, x: F.dropout(s.a(x)).relu()),
-    "Mish follows, which does not fuse": net(then, then=nn.Mish()),
+    "Softmin follows, which does not fuse": in_sequence(nn.Linear(4, 4), nn.Softmin(1)),
     "BatchNorm1d follows, which does not fuse": net(then, then=nn.BatchNorm1d(4)),
     "ReLU follows, and it has a hook": in_sequence(nn.Linear(4, 4), hooked(nn.ReLU())),
     "it has a hook": in_sequence(hooked(nn.Linear(4, 4)), nn.ReLU()),
-    "its dtype, its shape or autocast rules a fused call out": net(lambda s, x: s.a(x).softmax(0)),
+    "softmax follows, over other rows or along another axis": net(lambda s, x: s.a(x).softmax(0)),
 }
 
 
@@ -111,13 +130,13 @@ def test_a_derived_weight_goes_by_the_name_of_its_layer(wrap):
 
 def test_a_bound_method_has_the_names_of_its_module():
     for model in (Policy(), fl.fuse(Policy())):
-        assert fl.explain(model.forward, rows()).fused[0].layers == ("fc1", "fc2")
+        assert fl.explain(model.forward, rows()).fused[0].layers == ("fc1", "fc2", "scores", "value")
 
 
 def test_a_running_profiler_survives_a_capture_and_explain():
     with cProfile.Profile() as profile:
         assert groups(fl.fuse(net(then, then=nn.ReLU())), rows())
-        assert list(reasons(fl.explain(Policy(), rows()))) == ["value"]
+        assert list(reasons(fl.explain(net(then, then=nn.Softmax(0), b=None, c=None), rows()))) == ["a"]
         hooked(nn.ReLU())
     assert any(entry.code is hooked.__code__ for entry in profile.getstats())
 
@@ -166,7 +185,7 @@ def test_a_compiled_model_is_explained_as_it_runs_eagerly():
 
 def test_the_table_fits_the_terminal_and_folds_repeated_blocks(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.LayerNorm(4)) for _ in range(12)))
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Dropout()) for _ in range(12)))
     report = fl.explain(model, rows())
     assert capsys.readouterr().out == ""
     fl.explain(model, rows())

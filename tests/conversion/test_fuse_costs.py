@@ -109,7 +109,7 @@ def test_what_cannot_gain_is_not_captured(captures):
     def forward(self, x):
         return self.head(self.body(x).mean((2, 3)))
 
-    body = nn.Sequential(nn.Conv2d(1, 4, 1), nn.ReLU())
+    body = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU())
     model = fl.fuse(net(forward, body=body, head=mlp(), a=None, b=None, c=None))
     assert groups(model, rows(2, 1, 3, 3)) and not captures
 

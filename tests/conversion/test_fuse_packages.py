@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conversion_support import check, groups, rows
+from test_fuse_coverage import SWIGLU
 from torch import nn
 
 import fusedlinear as fl
@@ -32,7 +33,7 @@ def test_timm_vision_transformer_and_swiglu():
     timm = package("timm")
     model = timm.models.VisionTransformer(8, 4, num_classes=3, embed_dim=8, depth=2, num_heads=2)
     assert check(fl.fuse(model), rows(2, 3, 8, 8)) == ["gelu identity"] * 2
-    assert check(fl.fuse(timm.layers.SwiGLU(4, 8)), rows()) == ["gated silu"]
+    assert check(fl.fuse(timm.layers.SwiGLU(4, 8)), rows()) == SWIGLU
 
 
 def test_bert():
@@ -57,7 +58,7 @@ def test_llama_generates_the_same_tokens_and_saves_as_itself(tmp_path):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=24, **SIZES)).eval()
     prompt = tokens()
     expected = model.generate(prompt, max_new_tokens=4, do_sample=False)
-    assert check(fl.fuse(model), prompt, use_cache=False) == ["gated silu"] * 2
+    assert check(fl.fuse(model), prompt, use_cache=False) == SWIGLU * 2
     assert torch.equal(model.generate(prompt, max_new_tokens=4, do_sample=False), expected)
     model.save_pretrained(tmp_path)
     assert groups(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), prompt) == []
@@ -92,9 +93,9 @@ class RadianceField(nn.Module):
         return torch.cat([torch.sigmoid(self.colour(seen)), F.softplus(self.density(h))], -1)
 
 
-def test_radiance_field_is_cut_only_at_its_skip_and_its_heads():
-    expected = ["relu relu relu", "relu relu relu", "relu sigmoid", "softplus(1, 20)"]
-    assert check(fl.fuse(RadianceField()), rows(7, 6)) == expected
+def test_radiance_field_is_one_call():
+    (stages,) = check(fl.fuse(RadianceField()), rows(7, 6))
+    assert stages.startswith("outer product, sin(1), cos, cat, linear") and stages.count("linear") == 10
 
 
 class ActorCritic(nn.Module):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Hashable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -25,17 +24,20 @@ _HOMES = {"torch": torch, "F": F, "special": torch.special, "linalg": torch.lina
 _WRITERS = ("batch_norm", "instance_norm", "embedding", "fused_moving_avg")
 
 
-def _functions() -> dict[Any, tuple[str, str]]:
-    """torch's public functions and Python's operators, each with its home and its name there."""
-    found: dict[Any, tuple[str, str]] = {getattr: ("operator", "getattr")}
-    # Dynamo writes a parameter's `.T` and `.mT` as these.
-    found |= {torch.ops.aten.numpy_T: ("torch", "T"), torch.ops.aten.mT: ("torch", "mT")}
+def _functions() -> dict[int, tuple[str, str, object]]:
+    """torch's public functions and Python's operators, each after its home and its name there.
+
+    They are known by id, because some that have different names, such as `mm` and `spmm`, compare equal.
+    """
+    # Dynamo writes a tensor's `.T` and `.mT` as one of these.
+    others = {"getattr": getattr, "T": torch.ops.aten.numpy_T, "mT": torch.ops.aten.mT}
+    found = {id(function): ("torch", name, function) for name, function in others.items()}
     for home, module in {"operator": operator, **_HOMES}.items():
         # Some of torch's attributes import a package when they are first read.
         for name in dir(module) if module is Tensor else list(vars(module)):
             is_public = not name.startswith("_") or name in PURE_PRIVATE_FUNCTIONS
             if is_public and inspect.isroutine(function := getattr(module, name)):
-                found.setdefault(function, (home, name))
+                found.setdefault(id(function), (home, name, function))
     return found
 
 
@@ -56,8 +58,8 @@ def call_of(node: object) -> Call | None:
         return None
     if node.op == "call_method" and hasattr(Tensor, str(node.target)):
         home, name = "Tensor", str(node.target)
-    elif node.op == "call_function" and isinstance(node.target, Hashable) and node.target in _FUNCTIONS:
-        home, name = _FUNCTIONS[node.target]
+    elif node.op == "call_function" and id(node.target) in _FUNCTIONS:
+        home, name, _ = _FUNCTIONS[id(node.target)]
     else:
         return None
     args, kwargs = node.args, {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}

@@ -31,7 +31,7 @@ def _what_follows(steps: Steps, group: Group) -> str | None:
     if not readers:
         return None
     reader = min(readers)
-    if reader is not closer and steps.stretch[reader] != steps.stretch[closer]:
+    if reader in steps and steps.stretch[reader] != steps.stretch[closer]:
         return "a call that may change a tensor or a mode comes next"
     if (call := call_of(reader)) and "dropout" in call.name:
         return ACTIVE_DROPOUT
