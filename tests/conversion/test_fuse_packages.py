@@ -32,15 +32,25 @@ def test_torchvision_mlp_and_vision_transformer():
 def test_timm_vision_transformer_and_swiglu():
     timm = package("timm")
     model = timm.models.VisionTransformer(8, 4, num_classes=3, embed_dim=8, depth=2, num_heads=2)
-    assert check(fl.fuse(model), rows(2, 3, 8, 8)) == ["gelu identity"] * 2
+    block = "linear, add, layer_norm, linear, gelu, linear, add, layer_norm"  # from one attention to the next
+    assert check(fl.fuse(model), rows(2, 3, 8, 8)) == ["add, layer_norm, linear", f"{block}, linear", block]
     assert check(fl.fuse(timm.layers.SwiGLU(4, 8)), rows()) == SWIGLU
 
 
 def test_bert():
     transformers = package("transformers")
     model = transformers.BertModel(transformers.BertConfig(intermediate_size=24, **SIZES)).eval()
-    assert check(fl.fuse(model), tokens()) == ["gelu identity"] * 2 + ["tanh"]
+    assert check(fl.fuse(model), tokens()) == [
+        "linear, add, layer_norm",
+        "linear, gelu, linear, add, layer_norm",
+    ] * 2 + ["tanh"]
     assert len(model(tokens(), output_hidden_states=True).hidden_states) == 3
+
+
+@pytest.mark.parametrize("name", ["gelu_10", "gelu_fast", "laplace", "quick_gelu", "relu2"])
+def test_transformers_hand_written_activations(name):
+    activation = package("transformers").activations.ACT2FN[name]
+    assert len(check(fl.fuse(nn.Sequential(nn.Linear(4, 4), activation, nn.Linear(4, 2))), rows())) == 1
 
 
 def gpt2():
