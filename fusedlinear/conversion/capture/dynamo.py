@@ -2,6 +2,7 @@
 
 torch.compile hooks the interpreter and keeps its results on the user's code objects. We call the tracer
 beneath it, and keep the rewritten bytecode and its guards ourselves.
+tests/conversion/test_dynamo_internals.py pins what this assumes.
 """
 
 from __future__ import annotations

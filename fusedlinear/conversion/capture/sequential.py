@@ -208,7 +208,7 @@ class Plan:
                 bindings += run.bindings
             if run is not None and run.gains and run.bindings.are_stock():
                 # An earlier step may be the user's code, and change what this one stands for.
-                self.steps.append(_guarded(run) if self.steps else run)
+                self.steps.append(_guarded(run) if self.steps else run.__call__)
                 self.notes += [("ends", run.layers[-1], end)] if end else []
                 continue
             self.steps += taken
@@ -252,6 +252,8 @@ class Reader:
             return function(*args, **kwargs)
         if self.captures is not None:
             return self.captures.call(function, args, kwargs, self._forward)
+        if len(args) == 2 and not kwargs:  # Python is quicker without the stars
+            return self._forward(args[0], args[1])
         return self._forward(*args, **kwargs)
 
     def _forward(self, sequence: nn.Module, input: Any) -> Any:
