@@ -259,6 +259,12 @@ def numbers_of_each_type(convert):
 
 
 @scenario
+def minus_zero(convert):
+    model = convert(net(lambda s, x: (s.a(x).relu() + 1) / s.scale, scale=0.0))
+    return [model(rows()) for model.scale in (0.0, -0.0, 0.0, -0.0)]
+
+
+@scenario
 def arithmetic_on_numbers_that_change(convert):
     def forward(self, x, step, t):
         return self.a(x).relu() * min(1.0, step / 3) + round(t) + int(t), t**2, divmod(step, 2), f"{step}"

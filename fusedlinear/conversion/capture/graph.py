@@ -19,6 +19,7 @@ from fusedlinear.conversion.notes import Note
 from fusedlinear.dispatch import run_for_fuse
 from fusedlinear.settings import state
 
+BEYOND_TENSOR_OPS = "has a checkpoint, an autocast block, an autograd.Function, a transform or a collective"
 OPERATION_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError, AssertionError)
 
 
@@ -36,7 +37,7 @@ def fuse(module: GraphModule) -> tuple[Callable[..., Any], Findings]:
     """The function to call in the graph's place, and what was found in it."""
     graph = module.graph
     if any(map(dynamo.is_beyond_tensor_ops, graph.nodes)):
-        return module, Findings(refusal="has a checkpoint, an autocast block, a transform or a collective")
+        return module, Findings(refusal=BEYOND_TENSOR_OPS)
     layers = sum(operation(node) in PRODUCTS for node in graph.nodes)
     notes = tuple(
         Note(each.kind, origin, each.text)

@@ -1,4 +1,4 @@
-"""A guard that Dynamo lacks: objects that were distinct in a trace still are. It has one for tensors only."""
+"""Guards that Dynamo lacks, on things that it takes for equal: distinct objects, and the two zeros."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
+from math import copysign
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -48,4 +49,7 @@ def guard(read: dict[str, object], scope: dict[str, Any], namespace: dict[str, A
     tests = [
         f"len({{{', '.join(f'id({each})' for each in alike)}}}) == {len(alike)}" for alike in _at_risk(found)
     ]
-    return eval(f"lambda L: {' and '.join(tests)}", {"G": namespace}) if tests else None
+    for expression, value in found.items():
+        if type(value) is float and value == 0:
+            tests.append(f"({expression} != 0 or copysign(1, {expression}) == {copysign(1, value)})")
+    return eval(f"lambda L: {' and '.join(tests)}", {"G": namespace, "copysign": copysign}) if tests else None

@@ -16,7 +16,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from fusedlinear.conversion import stock
-from fusedlinear.conversion.capture import aliases, dynamo, graph
+from fusedlinear.conversion.capture import dynamo, graph, identity
 from fusedlinear.conversion.capture.calls import Signature
 from fusedlinear.conversion.capture.methods import Captures
 from fusedlinear.conversion.notes import CANNOT_BE_CAPTURED, note, unwatched
@@ -74,7 +74,7 @@ class Program:
         self._code, self._check = trace.code, trace.check
 
         # Guards of our own. Dynamo's know some objects only by id, and trust classes and aliases to stay.
-        self._check_aliases = aliases.guard(trace.read, scope, function.__globals__)
+        self._check_identity = identity.guard(trace.read, scope, function.__globals__)
         self._dead: list[object] = []
         self._watchers = [weakref.ref(each, self._dead.append) for each in trace.guarded_objects]
         roots = [value for value in scope.values() if isinstance(value, nn.Module)]
@@ -117,7 +117,7 @@ class Program:
             not self._dead
             and self._check(scope)
             and self._bindings.hold()
-            and (self._check_aliases is None or self._check_aliases(scope))
+            and (self._check_identity is None or self._check_identity(scope))
         )
 
     def explain(self, function: FunctionType, scope: dict[str, Any]) -> None:
