@@ -711,7 +711,41 @@ def test_a_patch_on_torch_is_applied_once(owner, name, make, when):
     assert_same_with_fuse(use)
 
 
+@may_be_left_alone
+def decorated_forward_edited_in_place(convert):
+    model = convert(net(torch.no_grad()(lambda self, x: self.a(x).relu())))
+    first = model(rows())
+    edit_in_place(type(model).forward.__wrapped__)
+    return first, model(rows())
+
+
 # Autograd and modes
+
+
+@may_be_left_alone
+def tensor_subclass(convert):
+    class Halving(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return result / 2 if function is F.linear else result
+
+    models = convert(Block()), convert(mlp())
+    results = [model(x) for model in models for x in (rows(), rows().as_subclass(Halving))]
+    return [(type(y).__name__, y.as_subclass(torch.Tensor)) for y in results]
+
+
+@may_be_left_alone
+def range_for_the_profiler(convert):
+    def forward(self, x):
+        with torch.profiler.record_function("block"):
+            return self.a(x).relu()
+
+    model = convert(net(forward))
+    model(rows())
+    with torch.autograd.profiler.profile() as profile:
+        model(rows())
+    return [event.name for event in profile.function_events].count("block")
 
 
 @may_be_left_alone

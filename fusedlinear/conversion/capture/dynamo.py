@@ -64,6 +64,7 @@ SETTINGS = {
     "trace_autograd_ops": False,
     "nested_graph_breaks": False,
     "replay_side_effects": True,
+    "capture_profiler_record_function": True,
     "reorderable_logging_functions": set(),
     "ignore_logging_functions": set(),
     "ignore_logger_methods": set(),
@@ -147,6 +148,8 @@ def _objection_to_node(tracer: Any, *_: object) -> str | None:
 
 def _objection_to_value(_: object, value: object, *__: object) -> str | None:
     """Dynamo gets these wrong: it reorders draws, skips caches, and freezes the others."""
+    if isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return "it reads a tensor of a subclass"  # the graph would apply its overrides a second time
     if value is os.environ or value is os.getenv:
         return "it reads the environment"
     if isinstance(value, deque) and value.maxlen is not None:
