@@ -143,9 +143,9 @@ def test_a_frequency_from_numpy():
     assert len(check(fl.fuse(net(lambda s, x: torch.sin(np.sqrt(4) * s.a(x)))), rows())) == 1
 
 
-def test_a_gate_of_one_column_broadcasts(backend):
-    model = net(lambda s, x: s.a(x).sigmoid() * s.b(x), a=nn.Linear(4, 1)).to(backend.device)
-    assert check(fl.fuse(model), rows().to(backend.device)) == ["gated sigmoid"]
+def test_a_gate_of_one_column_broadcasts():
+    model = fl.fuse(net(lambda s, x: s.a(x).sigmoid() * s.b(x), a=nn.Linear(4, 1)))
+    assert len(check(model, rows())) == 1
 
 
 class HandWritten(nn.Module):

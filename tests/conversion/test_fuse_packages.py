@@ -34,7 +34,7 @@ def test_timm_vision_transformer_and_swiglu():
     model = timm.models.VisionTransformer(8, 4, num_classes=3, embed_dim=8, depth=2, num_heads=2)
     block = "linear, add, layer_norm, linear, gelu, linear, add, layer_norm"  # from one attention to the next
     assert check(fl.fuse(model), rows(2, 3, 8, 8)) == ["add, layer_norm, linear", f"{block}, linear", block]
-    assert check(fl.fuse(timm.layers.SwiGLU(4, 8)), rows()) == SWIGLU
+    assert check(fl.fuse(timm.layers.SwiGLU(4, 8)), rows()) == ["linear, linear, silu, mul, linear"]
 
 
 def test_bert():

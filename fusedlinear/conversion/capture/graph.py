@@ -16,6 +16,7 @@ from fusedlinear.conversion.notes import Note
 from fusedlinear.conversion.private import leave_transforms, transform_depth
 from fusedlinear.runtime.settings import state
 
+BEYOND_TENSOR_OPS = "has a checkpoint, an autocast block, an autograd.Function, a transform or a collective"
 OPERATION_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError, AssertionError)
 
 
@@ -33,7 +34,7 @@ def fuse(module: GraphModule) -> tuple[Callable[..., Any], Findings]:
     """The function to call in the graph's place, and what was found in it."""
     graph = module.graph
     if any(map(dynamo.is_beyond_tensor_ops, graph.nodes)):
-        return module, Findings(refusal="has a checkpoint, an autocast block, a transform or a collective")
+        return module, Findings(refusal=BEYOND_TENSOR_OPS)
     changes_inputs = dynamo.changes_inputs(graph)
     before = _calls(graph)
     outcome = fuse_graph(module)

@@ -152,7 +152,7 @@ class Stretch:
             end = None if following is None else _why_it_ends(following)
             if held and sum(term.op is not None for term in terms.values()) > 1:
                 steps = {at: step for at, step in steps.items() if at not in terms}
-                steps[min(terms)] = Run(modules, terms)
+                steps[min(terms)] = Run(modules, terms).__call__  # a bound method is quicker to call
                 notes += [Note("ends", held[-1], end)] if end else []
             else:  # torch already adds a lone layer's bias inside its product
                 notes += [Note("alone", each, end or NOTHING_FOLLOWS) for each in held]
@@ -210,7 +210,7 @@ class Plan:
         if not bindings.are_stock():
             steps, notes = [*modules], [Note("alone", each, stock.PATCHED) for each in modules]
         elif any(each.depends_on_input for each in readings):
-            steps, notes = [stretch], []
+            steps, notes = [stretch.__call__], []
         else:
             steps, notes = stretch.cut()
         self.notes += notes
@@ -251,6 +251,8 @@ class Reader:
             return function(*args, **kwargs)
         if self.captures is not None:
             return self.captures.call(function, args, kwargs, self._forward)
+        if len(args) == 2 and not kwargs:  # Python is quicker without the stars
+            return self._forward(args[0], args[1])
         return self._forward(*args, **kwargs)
 
     def _forward(self, sequence: nn.Module, input: Any) -> Any:
