@@ -153,6 +153,8 @@ class FusedMLP(nn.Module):
         return self._run_one_by_one(x, self.activations)
 
     def _run_with_callables(self, x: Tensor) -> Tensor:
+        if (y := custom.run_again(self, x)) is not None:
+            return y
         # A child may have been replaced, as it is in each replica of nn.DataParallel.
         activations = [
             getattr(self, str(2 * index + 1)) if isinstance(each, nn.Module) else each
@@ -161,9 +163,8 @@ class FusedMLP(nn.Module):
         layers = self.layers
         if not all(type(layer) is nn.Linear and is_untouched(layer) for layer in layers):
             return self._run_one_by_one(x, activations)
-        return custom.run(
-            x, [(*own_parameters(layer), each) for layer, each in zip(layers, activations, strict=True)]
-        )
+        parts = [(*own_parameters(layer), each) for layer, each in zip(layers, activations, strict=True)]
+        return custom.run(x, parts, mlp=self)
 
     def _run_one_by_one(self, x: Tensor, activations: Sequence[custom.AnyActivation]) -> Tensor:
         for layer, activation in zip(self.layers, activations, strict=True):

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from operator import getitem
 from types import BuiltinFunctionType
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -19,8 +21,9 @@ from fusedlinear.conversion import stock
 from fusedlinear.conversion.capture import layers
 from fusedlinear.conversion.capture.layers import Held, Reading
 from fusedlinear.conversion.capture.methods import Captures
+from fusedlinear.conversion.capture.sequential import Guard, table_of
 from fusedlinear.conversion.match.rewrite import fuse_graph
-from fusedlinear.conversion.private import dynamo_callback, transform_traced_graph
+from fusedlinear.conversion.private import children, dynamo_callback, transform_traced_graph
 from fusedlinear.integration import dispatch
 from fusedlinear.network.activations import IDENTITY, Activation
 from fusedlinear.network.chain import PRODUCT, Chain
@@ -100,7 +103,7 @@ def _read(activation: AnyActivation) -> Reading | None:
     return layers.read(activation) if isinstance(activation, nn.Module) else None
 
 
-def _run_stock(x: Tensor, parts: Sequence[Layer], gated: bool) -> Tensor | None:
+def _find_stock(x: Tensor, parts: Sequence[Layer], gated: bool) -> _Stock | None:
     """None unless every activation is named or a stock module."""
     readings = []
     for weight, bias, activation in parts:
@@ -110,8 +113,10 @@ def _run_stock(x: Tensor, parts: Sequence[Layer], gated: bool) -> Tensor | None:
         readings += [Reading("linear", held), reading]
     classes: Any = tuple(type(activation) for *_, activation in parts if isinstance(activation, nn.Module))
     found = _stock_network(tuple(readings), classes, gated, x.dim(), x.dtype)
-    if found is None or not found.bindings.hold():
-        return None
+    return found if found is not None and found.bindings.hold() else None
+
+
+def _run_stock(found: _Stock, x: Tensor, parts: Sequence[Layer]) -> Tensor:
     tensors = [
         getattr(parts[at // 2][2], name) if at % 2 else parts[at // 2][("weight", "bias").index(name)]
         for at, name in found.slots
@@ -122,6 +127,35 @@ def _run_stock(x: Tensor, parts: Sequence[Layer], gated: bool) -> Tensor | None:
         weight, bias, _ = parts[0]
         check_call(Chain((IDENTITY,), (bias is not None,)), x, (weight,) if bias is None else (weight, bias))
         raise
+
+
+class _Kept:
+    """The network of a FusedMLP with stock activations. Reading them anew takes as long as a small call."""
+
+    def __init__(self, mlp: nn.Module, found: _Stock, x: Tensor) -> None:
+        self.network, self.input = found.network, (x.dim(), x.dtype)
+        self.children = tuple(children(mlp))
+        self.guard = Guard(self.children, found.bindings)
+        self.tables = [table_of(getattr(mlp, str(at)), name) for at, name in found.slots]
+        self.names = [name for _, name in found.slots]
+
+
+# Not on the module, whose copies and pickles must not carry it.
+_kept: WeakKeyDictionary[nn.Module, _Kept] = WeakKeyDictionary()
+
+
+def run_again(mlp: nn.Module, x: Tensor) -> Tensor | None:
+    """The result of a FusedMLP that has not changed since `run`, or else None."""
+    if is_traced() or dynamo_callback() or has_global_hooks() or (kept := _kept.get(mlp)) is None:
+        return None
+    if type(x) is not Tensor or (x.dim(), x.dtype) != kept.input:
+        return None
+    if tuple(children(mlp)) != kept.children or not kept.guard.holds():
+        return None
+    try:
+        return dispatch.run_network(kept.network, (x, *map(getitem, kept.tables, kept.names)))[0]
+    except RuntimeError:
+        return None  # `run` names the bad argument
 
 
 @functools.lru_cache(maxsize=256)
@@ -138,7 +172,8 @@ def _kind(activation: AnyActivation) -> Hashable:
     return function.__code__ if hasattr(function, "__code__") else function.__class__
 
 
-def run(x: Tensor, parts: Sequence[Layer], gated: bool = False) -> Tensor:
+def run(x: Tensor, parts: Sequence[Layer], gated: bool = False, mlp: nn.Module | None = None) -> Tensor:
+    """`mlp` is the FusedMLP that holds `parts`, if any. Its next call may then take `run_again`."""
     if is_traced():
         transform_traced_graph(fuse_graph)
         return formula(x, parts, gated)
@@ -147,8 +182,10 @@ def run(x: Tensor, parts: Sequence[Layer], gated: bool = False) -> Tensor:
         return _one_by_one(x, parts, gated)  # which names the bad argument
     if has_global_hooks() or dynamo_callback():
         return _one_by_one(x, parts, gated)
-    if (y := _run_stock(x, parts, gated)) is not None:
-        return y
+    if (found := _find_stock(x, parts, gated)) is not None:
+        if mlp is not None and not any(type(activation) is nn.GLU for *_, activation in parts):
+            _kept[mlp] = _Kept(mlp, found, x)  # a GLU's halves would not follow a weight that is resized
+        return _run_stock(found, x, parts)
     if intercepted() or (function_modes_on() and not only_default_device()):
         return _one_by_one(x, parts, gated)
     kind = gated, *((weight.shape, bias is None, _kind(activation)) for weight, bias, activation in parts)

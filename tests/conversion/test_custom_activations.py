@@ -1,7 +1,9 @@
 """`activation=` takes any function or module."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -140,6 +142,30 @@ def test_a_hook_on_the_activation_and_a_replaced_child_are_seen():
     assert assert_same(model, sequential_like(model, nn.Softsign(), nn.Identity()), x) == [
         "linear, softsign, linear"
     ]
+
+
+def test_a_warm_mlp_reads_its_parameters_and_scalars_at_each_call():
+    model, x = fl.FusedMLP([4, 4, 4, 2], [celu := nn.CELU(), prelu := nn.PReLU()]), rows()
+    changes = [
+        lambda: setattr(celu, "alpha", 0.25),
+        lambda: setattr(prelu, "weight", nn.Parameter(torch.full((1,), 0.75))),
+        lambda: setattr(model.layers[0], "bias", None),
+        lambda: model.layers[1].weight.data.mul_(2),
+    ]
+    for change in changes:
+        model(x)
+        change()
+        for _ in range(2):
+            assert len(assert_same(model, sequential_like(model, celu, prelu, nn.Identity()), x)) == 1
+    with pytest.raises(ValueError, match="weight has shape"):
+        model(rows(5, 3))
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+    gone = weakref.ref(model)
+    torch.compiler.reset()
+    model = None
+    gc.collect()
+    assert gone() is None
 
 
 def test_it_works_inside_a_fused_forward_and_under_torchs_tools():

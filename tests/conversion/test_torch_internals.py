@@ -33,6 +33,31 @@ def test_a_dicts_version_changes_with_each_change_of_an_attribute():
     assert len(set(versions)) == 100 and private.dict_version(vars(module)) == versions[-1]
 
 
+def test_the_members_of_a_vmap_and_its_level_can_be_reached():
+    stacked, seen = rows(3, 4), []
+    torch.vmap(lambda row: seen.append((private.unbatched(row), private.transform_depth())) or row)(stacked)
+    assert seen[0][0] is stacked and (seen[0][1], private.transform_depth()) == (1, 0)
+
+
+def test_a_graph_shows_its_sizes_its_floats_and_its_modules_state():
+    found = []
+
+    def backend(module, inputs):
+        nodes = module.graph.find_nodes(op="placeholder")
+        (x,) = (each for node in nodes if getattr(each := node.meta["example_value"], "ndim", 0) == 3)
+        found[:] = [sum(map(test, nodes)) for test in (private.is_module_state, private.passes_a_float)]
+        found.extend([isinstance(private.size_formula(x.shape[0]), str), private.example_size(x.shape[0])])
+        return module.forward
+
+    model = net(lambda s, x, t: s.a(x * t) + s.shift)
+    model.register_buffer("shift", rows(4))
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend)
+    compiled(rows(2, 3, 4), 0.5), compiled(rows(5, 3, 4), 0.25)
+    assert found == [3, 1, True, 5]
+    assert all(hasattr(torch, name) for name in private.PURE_PRIVATE_FUNCTIONS)
+
+
 def test_a_module_is_called_and_replicated_through_these_methods():
     module = nn.ReLU()
     setattr(module, private.CALL_IMPLEMENTATION, lambda: "called")

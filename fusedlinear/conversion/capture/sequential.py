@@ -46,7 +46,7 @@ def _is_transparent(module: nn.Module) -> bool:
     return owner is None or not isinstance(route := owner.routes.get("forward"), Reader) or not route.captures
 
 
-def _table_of(layer: nn.Module, name: str) -> dict[str, Any]:
+def table_of(layer: nn.Module, name: str) -> dict[str, Any]:
     """Where a weight or a bias is kept. A replica's is an attribute, and a frozen one may be a buffer."""
     return next((table for table in tensor_tables(layer) if name in table), vars(layer))
 
@@ -73,7 +73,7 @@ class Guard:
         free = [each for each in stock_modules if not obstacle(each)]
         self._hooks = [table for each in free for table in hook_tables(each)]
         self._attributes = list(map(vars, free))
-        self._slots = [(_table_of(each, name), name) for each in free for name in _tensor_names(each)]
+        self._slots = [(table_of(each, name), name) for each in free for name in _tensor_names(each)]
         tables = (*self._attributes, *(table for table, _ in self._slots))
         self._tables = list({id(table): table for table in tables}.values())
         self._versions = list(map(dict_version, self._tables))
@@ -110,7 +110,7 @@ class Run:
         """`terms` are those of some of `modules`, by position."""
         self._modules = [modules[position] for position in terms]
         self._network, slots = layers.network_for(terms)
-        self._tables = [_table_of(modules[position], name) for position, name in slots]
+        self._tables = [table_of(modules[position], name) for position, name in slots]
         self._names = [name for _, name in slots]
 
     def __call__(self, x: Any) -> Any:

@@ -6,6 +6,7 @@ Tensors arrive as operands. It returns None for a call that its kind of stage wo
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
@@ -100,7 +101,10 @@ Spelling: TypeAlias = Callable[..., "Term | list[Term] | None"]  # a list for a 
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, (int, float)) and not isinstance(value, bool)
+    """Whether a stage can hold `value`. One with -0.0 would compare equal to one with 0.0."""
+    if not isinstance(value, (int, float)) or isinstance(value, bool):
+        return False
+    return value != 0 or math.copysign(1, value) > 0
 
 
 def is_tensor(value: object) -> TypeGuard[Operand]:
