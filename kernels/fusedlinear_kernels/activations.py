@@ -130,12 +130,18 @@ def _normal_cdf(z):
 def gelu(z, scalars, GRADE: tl.constexpr):
     if GRADE == FULL:
         cdf = _normal_cdf(z)
+    elif GRADE == HIDDEN_BFLOAT16:
+        # As below, with a relative error of 3e-4 out to 5.5. This fit goes on falling, and so needs no clamp.
+        t = tl.abs(z)
+        fit = ((4.98815472e-03 - 2.41187071e-04 * t) * t - 4.52382976e-02) * t - 4.68181905e-01
+        tail = hardware_exp2((fit * t - 1.14767513) * t - 1)
+        cdf = tl.where(z < 0, tail, 1 - tail)
     else:
         # A minimax fit to log2 of the normal tail: relative error 3e-5 out to 4, and 1.4e-4 out to 6.
         t = tl.minimum(tl.abs(z), 8.0)
         fit = (2.5832006636e-05 * t - 6.5904661853e-04) * t + 7.4964450275e-03
         fit = ((fit * t - 5.2051452999e-02) * t - 4.6013615584e-01) * t - 1.1507474349
-        tail = tl.exp2(fit * t - 1)
+        tail = hardware_exp2(fit * t - 1)
         cdf = tl.where(z < 0, tl.where(z < -8, 0.0, tail), 1 - tail)
     return z * cdf
 
@@ -187,8 +193,10 @@ def leaky_relu_backward(grad, z, scalars):
 def exp_minus_one(z, GRADE: tl.constexpr):
     if GRADE == FULL:
         y = expm1(z)
-    else:  # a series where the subtraction would cancel: relative error 4e-5
-        y = tl.where(tl.abs(z) < 0.1, z + z * z * (0.5 + z * 0.16666667), tl.exp(z) - 1)
+    elif GRADE == HALF:  # a series where the subtraction would cancel: relative error 4e-5
+        y = tl.where(tl.abs(z) < 0.1, z + z * z * (0.5 + z * 0.16666667), hardware_exp2(z * LOG2_E) - 1)
+    else:  # its first term alone: relative error 5e-4
+        y = tl.where(tl.abs(z) < 0.00048828125, z, hardware_exp2(z * LOG2_E) - 1)
     return y
 
 
