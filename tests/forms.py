@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from fusedlinear.planning import planner
-from fusedlinear.planning.plans import describe
+from fusedlinear.planning.chain_candidates import chain_steps
+from fusedlinear.planning.layer_candidates import layer_steps
+from fusedlinear.planning.plans import describe_step, whole
 from support import device_facts, make
 
 bf16, f16, f32, f64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -41,9 +42,7 @@ FORMS = {
     "tiled": Form("tiled", [136, 72], f16, "gelu", 20, 20),
     "tiled-odd": Form("tiled", [301, 137], bf16, "elu", 131, 8200),
     "tiled-gated": Form("tiled", [300, 137], bf16, "silu", 131, 8200, gated=True),
-    "tiled-float32": Form(
-        "tiled", [16, 264], f32, "softplus", 131, 8200, on_a100="chain split resident", only_tuned=True
-    ),
+    "tiled-float32": Form("tiled", [16, 264], f32, "softplus", 131, 8200, only_tuned=True),
     "tiled-float64": Form("tiled", [50, 40], f64, "sin", 70, 70),
     "tma": Form("tma", [264, 264], bf16, "gelu_tanh", 515, 2**15 + 3, on_a100="tiled"),
     "tma-gated": Form("tma", [264, 264], f16, "silu", 515, 8200, on_a100="tiled", gated=True),
@@ -85,10 +84,10 @@ def form_of(plan):
 
 
 def winner(form, problem, facts):
-    """The first plan of this form among those that `tune` would time."""
+    """The first candidate of this form."""
     wanted = form.on_h100 if facts.capability >= 90 else form.on_a100 or form.on_h100
-    plans = planner.short_list(problem, facts)
-    return next((plan for plan in plans if form_of(describe(problem, plan)) == wanted), None)
+    steps = chain_steps(problem, facts) + (layer_steps(problem, facts) if problem.is_one_layer else [])
+    return next((whole(problem, step) for step in steps if form_of(describe_step(problem, step)) == wanted), None)
 
 
 def assert_ran(form, call, full=False):
