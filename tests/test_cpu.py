@@ -29,6 +29,7 @@ def _pretend_onednn(monkeypatch, leads):
     monkeypatch.setattr(onednn, "leads", lambda dtype: leads)
     monkeypatch.setattr(onednn, "LEAST_TERMS", 1)
     monkeypatch.setattr(onednn, "onednn_linear", lambda x, *rest: shapes.append(x.shape) or real(x, *rest))
+    monkeypatch.setattr(cpu, "COPY_TERMS", 0)
     onednn._runs.cache_clear()
     yield shapes
     onednn._runs.cache_clear()
@@ -246,3 +247,19 @@ def test_a_small_call_sees_that_a_parameter_has_changed_shape():
     layer.bias.data = torch.ones(1)  # which torch would broadcast
     with pytest.raises(ValueError, match=r"bias has shape \(1,\)"):
         layer(x)
+
+
+@pytest.mark.parametrize(
+    ("processor", "expected"),
+    [
+        ({"sse4a": True, "avx512_f": True}, True),
+        ({"sse4a": True}, False),
+        ({"avx512_f": True}, False),
+        ({}, False),
+    ],
+    ids=["AMD", "older AMD", "Intel", "ARM"],
+)
+def test_onednn_takes_float32_only_where_mkl_leaves_avx512_unused(processor, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: processor)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    assert onednn.leads.__wrapped__(torch.float32) == expected

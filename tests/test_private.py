@@ -89,6 +89,7 @@ def test_onednn_linear_is_a_layer_and_can_be_turned_off():
     torch.testing.assert_close(private.onednn_linear(x, layer.weight, layer.bias, "tanh"), layer(x).tanh())
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         assert not private.has_onednn_linear(x.dtype)
+    assert private.onednn_precision() == torch.backends.mkldnn.matmul.fp32_precision
 
 
 def test_copies_are_exact_and_separate():

@@ -48,7 +48,8 @@ from fusedlinear.runtime.settings import state
 from fusedlinear.runtime.support import refuse
 
 PLAIN = frozenset((Tensor, nn.Parameter))
-FEW_ELEMENTS = 1024  # of an input on the CPU; up to here, choosing a route takes longer than any can save
+# Of an input on the CPU. Below both, choosing a route takes longer than any can save.
+FEW_ELEMENTS, FEW_ROWS = 4096, 128
 
 
 class Call(NamedTuple):
@@ -81,7 +82,12 @@ def _choose(
 
 def _is_small(x: Tensor) -> bool:
     """Whether a call on the CPU goes straight to its twin."""
-    return 0 < x.numel() <= FEW_ELEMENTS and state.backend == "auto" and state.calls is None
+    return (
+        0 < x.numel() < FEW_ELEMENTS
+        and x.shape[:-1].numel() < FEW_ROWS
+        and state.backend == "auto"
+        and state.calls is None
+    )
 
 
 def _serve(network: Network, tensors: Sequence[Tensor], chain: Chain | None) -> Sequence[Tensor]:

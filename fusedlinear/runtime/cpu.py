@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,22 +24,36 @@ BLOCK_BYTES = 2**20  # a thread's share of a block's widest value: about a core'
 LEAST_BLOCK_ROWS = 1024  # fewer would not repay a pass over the weights
 WIDEST = 1024  # beyond this the products outweigh all that blocks can save
 MOST_OVERSIZE = 4  # a block may be this many times too large, if that keeps it in one piece of memory
-CUT_COST = 4  # cutting the rows to a round count is repaid from this many times `onednn.least_rows`
+CUT_COST = 8  # a round count is cut off rows that are this many times the least that oneDNN takes
+LEAST_CUT_ROWS = 128  # and at least this many, since the rest takes another pass over the weights
+COPY_TERMS = 24  # what oneDNN must save for each element of the outputs, if only it asks for their copy
+
+
+class _Layer(NamedTuple):
+    """A stage that oneDNN could take."""
+
+    value: int
+    weight: int
+    tanh: int | None  # the stage that alone reads it, if oneDNN could take that too
+
+
+def _layers(network: Network) -> Iterator[_Layer]:
+    for value, stage in network.numbered():
+        if stage.op == Linear() and network.axis == -1:
+            readers = [] if value in network.outputs else network.readers[value]
+            ops = [network.stages[reader - network.tensors].op for reader in readers]
+            # An output keeps torch's tanh, and with it the relative accuracy of its smallest values.
+            takes_tanh = ops == [Elementwise("tanh")] and readers[0] not in network.outputs
+            yield _Layer(value, stage.params[0], readers[0] if takes_tanh else None)
 
 
 @functools.lru_cache(maxsize=1024)
 def _twin_with_onednn(network: Network) -> Function:
     forms = forms_in_place(network)
-    for value, stage in network.numbered():
-        if stage.op != Linear() or network.axis != -1:
-            continue
-        readers = [] if value in network.outputs else network.readers[value]
-        ops = [network.stages[reader - network.tensors].op for reader in readers]
-        # An output keeps torch's tanh, and with it the relative accuracy of its smallest values.
-        takes_tanh = ops == [Elementwise("tanh")] and readers[0] not in network.outputs
-        forms[value - network.tensors] = partial(onednn.layer, takes_tanh)
-        if takes_tanh:
-            forms[readers[0] - network.tensors] = lambda y: y
+    for value, _, tanh in _layers(network):
+        forms[value - network.tensors] = partial(onednn.layer, tanh is not None)
+        if tanh is not None:
+            forms[tanh - network.tensors] = lambda y: y
     return write_function(network, forms)
 
 
@@ -85,15 +100,20 @@ class _Blocks:
             for value, stage in network.numbered()
             if not (stage.op.is_view or overwrites(network, value))
         )
+        output_width = sum(widths[at] for at in network.outputs)
         # Blocks keep the hidden values out of memory, and pay for that with a copy of the outputs.
-        self._saves_traffic = widest <= WIDEST and allocated >= 2 * sum(widths[at] for at in network.outputs)
-        weights = [
-            tensors[params[0]] for op, _, params in network.stages if op == Linear() and network.axis == -1
+        self._saves_traffic = widest <= WIDEST and allocated >= 2 * output_width
+        saved = [
+            onednn.saved_terms(tensors[weight].shape, tanh is not None, tensors[weight].dtype)
+            for _, weight, tanh in _layers(network)
         ]
-        self._onednn_rows = min(
-            (onednn.least_rows(each.shape, each.dtype, 1) for each in weights), default=math.inf
-        )
-        self._function = (_twin_with_onednn if self._onednn_rows < math.inf else twin_in_place)(network)
+        self._repays_copy = sum(saved) >= COPY_TERMS * output_width
+        # For each thread, the rows from which oneDNN takes a layer.
+        self._onednn_rows = onednn.LEAST_TERMS / max(saved) if any(saved) else math.inf
+        self._twin, self._with_onednn = twin_in_place(network), _twin_with_onednn(network)
+
+    def _function(self, rows: int) -> Function:
+        return self._with_onednn if rows >= self._onednn_rows * torch.get_num_threads() else self._twin
 
     def may_gain(self, rows: int) -> bool:
         """Whether up to `rows` rows, on any number of threads, could run faster than on the twin."""
@@ -110,14 +130,14 @@ class _PlainRows(_Blocks):
     """The inputs have the same rows, which are taken as one axis."""
 
     def _sizes(self, rows: int) -> list[int]:
+        """Whole blocks, then round counts of rows while oneDNN repays them, then the rest."""
         most, least = self._most_rows(), self._onednn_rows * torch.get_num_threads()
-        if not self._saves_traffic and min(rows, most) < least:
+        if not self._saves_traffic and not (self._repays_copy and most >= least):
             return [rows]
         sizes, rest = [most] * (rows // most), rows % most
+        least_cut = max(CUT_COST * least, LEAST_CUT_ROWS) if self._repays_copy else math.inf
         while rest:
-            sizes.append(
-                onednn.round_down(rest) if rest >= CUT_COST * max(least, onednn.LEAST_ROWS) else rest
-            )
+            sizes.append(onednn.round_down(rest) if rest >= least_cut else rest)
             rest -= sizes[-1]
         return sizes
 
@@ -126,10 +146,10 @@ class _PlainRows(_Blocks):
         sizes = self._sizes(leading.numel())
         if len(sizes) == 1:
             self._block_rows = 0
-            return self._function(tensors)
+            return self._function(sizes[0])(tensors)
         self._block_rows = sizes[0]
         matrices = [matrix(each) if each.dim() > 2 else each for each in tensors]
-        outputs = _run_in_blocks(self._function, range(self._network.inputs), -2, sizes, matrices)
+        outputs = _run_in_blocks(self._function(sizes[0]), range(self._network.inputs), -2, sizes, matrices)
         # Autograd restricts what may later be done in place to a view, so an output must not count as one.
         return [each.view(*leading, each.shape[1]).detach() for each in outputs]
 
@@ -149,7 +169,7 @@ class _BroadcastRows(_Blocks):
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         most, network, self._block_rows = self._most_rows(), self._network, 0
         if self._rows <= most or not self._saves_traffic:
-            return self._function(tensors)
+            return self._function(self._rows)(tensors)
         outer_first = (
             axis for axis, size in self._sizes.items() if self._rows // size <= MOST_OVERSIZE * most
         )
@@ -158,11 +178,11 @@ class _BroadcastRows(_Blocks):
         having_rows = self._read | self._stacked if axis < -2 else self._read
         cut = {at for at in having_rows if tensors[at].dim() >= -axis and tensors[at].shape[axis] == size}
         if any(cut.isdisjoint(network.ancestors(output)) for output in network.outputs):
-            return self._function(tensors)
+            return self._function(self._rows)(tensors)
         step = onednn.round_down(max(most * size // self._rows, 1))
         self._block_rows = step * self._rows // size
         sizes = [min(step, size - start) for start in range(0, size, step)]
-        return _run_in_blocks(self._function, cut, axis, sizes, tensors)
+        return _run_in_blocks(self._function(self._rows), cut, axis, sizes, tensors)
 
 
 def _route(network: Network, reason: str, tensors: Sequence[Tensor]) -> Route:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +11,14 @@ from torch import Tensor
 from fusedlinear.planning.problem import power_of_two
 from fusedlinear.runtime.private import has_onednn_linear, onednn_linear, onednn_precision
 
-# A call of oneDNN costs about 10 µs more than torch's product, and saves about 10 µs for each million terms.
-LEAST_TERMS = 2**21  # of a product, for each thread
-LEAST_TERMS_IN_A_ROW = 1024  # torch's product takes as long over a narrower layer's row
+# Savings are counted in terms of a float32 product. A million save about 10 µs, and a call costs as much.
+LEAST_TERMS = 2**21  # that a call must save on each thread
 LEAST_ROWS = 32  # fewer do not repay oneDNN's repacking of the weight
+NARROW = range(3, 12)  # counts of outputs at which torch's product has a cost for each row, however short
+NARROW_ROW_TERMS = 768  # that cost
+TANH_TERMS = 96  # saved on each output by oneDNN's own tanh
+BFLOAT16_SHARE = 1 / 16  # of what it saves on a float32 product
+MOST_INPUTS_TO_AN_OUTPUT = 24  # beyond this, on few outputs, both libraries only wait for memory
 
 # oneDNN adds up each sum in one run. torch's product may keep several shorter ones, and so round less.
 RUN_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -50,12 +53,19 @@ def leads(dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and bool(processor.get("avx512_bf16"))
 
 
-def least_rows(shape: torch.Size, dtype: torch.dtype, threads: int) -> float:
-    """From how many rows oneDNN is faster on a weight of this shape. Infinite if it never is."""
+def saved_terms(shape: torch.Size, tanh: bool, dtype: torch.dtype) -> float:
+    """What oneDNN saves on each row of a layer whose weight has this shape."""
     outputs, inputs = shape
-    if not leads(dtype) or outputs == 1 or inputs > LONGEST_RUN * RUN_COUNTS[-1]:
-        return math.inf
-    return max(LEAST_ROWS, LEAST_TERMS * threads / max(outputs * inputs, LEAST_TERMS_IN_A_ROW))
+    if outputs < LEAST_OUTPUTS_FOR_RUNS:
+        longest = min(LONGEST_RUN, MOST_INPUTS_TO_AN_OUTPUT * outputs)
+    else:
+        longest = LONGEST_RUN * RUN_COUNTS[-1]
+    if not leads(dtype) or outputs == 1 or inputs > longest:
+        return 0
+    terms = outputs * inputs * (1 if dtype == torch.float32 else BFLOAT16_SHARE)
+    if outputs in NARROW:
+        terms = max(terms, NARROW_ROW_TERMS)
+    return terms + (TANH_TERMS * outputs if tanh else 0)
 
 
 def _by_torch(tanh: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -113,7 +123,8 @@ def _fewest_accurate_runs(
 def _runs(
     rows: int, shape: torch.Size, tanh: bool, dtype: torch.dtype, threads: int, precision: str
 ) -> int | None:
-    if rows != round_down(rows) or rows < least_rows(shape, dtype, threads):
+    is_faster = rows >= LEAST_ROWS and rows * saved_terms(shape, tanh, dtype) >= LEAST_TERMS * threads
+    if not is_faster or rows != round_down(rows):
         return None
     trial_rows, trial_outputs = min(power_of_two(rows + 1) // 2, LARGEST_TRIAL), min(shape[0], LARGEST_TRIAL)
     return _fewest_accurate_runs(trial_rows, trial_outputs, shape[1], tanh, dtype, (threads, precision))
