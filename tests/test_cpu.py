@@ -13,6 +13,7 @@ from fusedlinear.network.graph import Network, Stage
 from fusedlinear.network.stages import PARAM, READ, Elementwise, Join, Linear, Reduce, Slice
 from fusedlinear.network.twin import twin, twin_in
 from fusedlinear.runtime import cpu, onednn
+from networks import RandomDraft, assert_right
 from support import DTYPES, assert_accurate, assert_within, fused, make, plain
 
 ADD, RELU, TANH = Elementwise("add", (READ, READ)), Elementwise("relu"), Elementwise("tanh")
@@ -186,6 +187,20 @@ def test_inputs_that_broadcast_run_in_blocks(products):
     assert "blocks of 1024 rows" in _assert_as_twin(Network.of(2, 6, stages, (9,)), tensors)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_network_is_right_on_many_rows(products, seed):
+    options = [
+        {"rows": (2300,)},
+        {"rows": (40, 64)},
+        {"rows": (2, 1100), "members": (2,)},
+        {"rows": (3, 20, 30), "axis": -3},
+    ][seed % 4]
+    network, tensors = RandomDraft(seed, [1, 8, 20, 40], dtype=torch.float32, device="cpu", **options).grown(
+        12
+    )
+    assert_right(network, tensors)
+
+
 def test_a_norm_along_another_axis_is_left_whole():
     model = nn.Sequential(nn.Linear(4, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 2)).eval()
     model[1].running_mean.normal_()
@@ -211,7 +226,7 @@ def test_a_result_may_be_changed_in_place_under_autograd(products):
 
 
 @pytest.mark.parametrize("activation", ["relu", "sigmoid", "tanh", "gelu"])
-@pytest.mark.parametrize("rows", [300, (3, 100)], ids=str)
+@pytest.mark.parametrize("rows", [1100, (11, 100)], ids=str)
 def test_training_gives_torchs_own_derivatives_of_two_orders(activation, rows):
     chain, x, params = make([8, 16, 16, 2], rows, activation, output=activation)
     leaves = [each.requires_grad_() for each in (x, *params)]

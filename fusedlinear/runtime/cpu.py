@@ -230,9 +230,9 @@ def _twin_for_training(network: Network) -> Function:
 
 
 def training_route(network: Network, tensors: Sequence[Tensor], reason: str) -> Route:
-    """An activation overwrites a layer's sums if no derivative reads them.
+    """An activation overwrites a layer's sums if no derivative reads them. That saves memory on many rows.
 
     With more than two axes the sums are a view, whose gradient autograd would then have to copy.
     """
-    are_matrices = all(each.dim() <= 2 for each in tensors)
-    return torch_route(_twin_for_training(network) if are_matrices else twin(network), reason)
+    gains = all(each.dim() <= 2 for each in tensors) and tensors[0].shape[:-1].numel() > LEAST_BLOCK_ROWS
+    return torch_route(_twin_for_training(network) if gains else twin(network), reason)
