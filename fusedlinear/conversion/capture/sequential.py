@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from operator import getitem
 from typing import Any
 
@@ -46,7 +46,7 @@ def _is_transparent(module: nn.Module) -> bool:
     return owner is None or not isinstance(route := owner.routes.get("forward"), Reader) or not route.captures
 
 
-def _table_of(layer: nn.Module, name: str) -> dict[str, Any]:
+def table_of(layer: nn.Module, name: str) -> dict[str, Any]:
     """Where a weight or a bias is kept. A replica's is an attribute, and a frozen one may be a buffer."""
     return next((table for table in tensor_tables(layer) if name in table), vars(layer))
 
@@ -72,15 +72,31 @@ class Guard:
         self._obstructed = [each for each in stock_modules if obstacle(each)]
         free = [each for each in stock_modules if not obstacle(each)]
         self._hooks = [table for each in free for table in hook_tables(each)]
-        self._tables = [vars(each) for each in free]
-        self._tables += [_table_of(each, name) for each in free for name in _tensor_names(each)]
-        self._tables = list({id(table): table for table in self._tables}.values())
+        self._attributes = list(map(vars, free))
+        self._slots = [(table_of(each, name), name) for each in free for name in _tensor_names(each)]
+        tables = (*self._attributes, *(table for table, _ in self._slots))
+        self._tables = list({id(table): table for table in tables}.values())
         self._versions = list(map(dict_version, self._tables))
+        self._contents = self._read()
+        # Kept so that their ids are not reused. A tensor's may be, since each call reads it afresh.
+        self._values = [
+            v for each in self._attributes for v in dict.values(each) if not isinstance(v, Tensor)
+        ]
+
+    def _read(self) -> list[object]:
+        return [
+            *chain.from_iterable(map(dict.keys, self._attributes)),
+            *map(id, chain.from_iterable(map(dict.values, self._attributes))),
+            *[(name in table, getattr(table.get(name), "shape", None)) for table, name in self._slots],
+        ]
 
     def holds(self) -> bool:
+        if (versions := list(map(dict_version, self._tables))) != self._versions:
+            if self._read() != self._contents:  # a change may have been undone, as by `eval()` and `train()`
+                return False
+            self._versions = versions
         return (
-            list(map(dict_version, self._tables)) == self._versions
-            and not any(self._hooks)
+            not any(self._hooks)
             and list(map(type, self._modules)) == self._classes
             and (not self._obstructed or all(map(obstacle, self._obstructed)))
             and self._bindings.hold()
@@ -94,7 +110,7 @@ class Run:
         """`terms` are those of some of `modules`, by position."""
         self._modules = [modules[position] for position in terms]
         self._network, slots = layers.network_for(terms)
-        self._tables = [_table_of(modules[position], name) for position, name in slots]
+        self._tables = [table_of(modules[position], name) for position, name in slots]
         self._names = [name for _, name in slots]
 
     def __call__(self, x: Any) -> Any:
@@ -136,7 +152,7 @@ class Stretch:
             end = None if following is None else _why_it_ends(following)
             if held and sum(term.op is not None for term in terms.values()) > 1:
                 steps = {at: step for at, step in steps.items() if at not in terms}
-                steps[min(terms)] = Run(modules, terms)
+                steps[min(terms)] = Run(modules, terms).__call__  # a bound method is quicker to call
                 notes += [Note("ends", held[-1], end)] if end else []
             else:  # torch already adds a lone layer's bias inside its product
                 notes += [Note("alone", each, end or NOTHING_FOLLOWS) for each in held]
@@ -194,7 +210,7 @@ class Plan:
         if not bindings.are_stock():
             steps, notes = [*modules], [Note("alone", each, stock.PATCHED) for each in modules]
         elif any(each.depends_on_input for each in readings):
-            steps, notes = [stretch], []
+            steps, notes = [stretch.__call__], []
         else:
             steps, notes = stretch.cut()
         self.notes += notes
@@ -227,19 +243,24 @@ class Reader:
 
     def __init__(self, captures: Any = None) -> None:
         self.captures = captures
-        self._plan: Plan | None = None
+        self.skips_tiny_inputs = False
+        self._plans: dict[bool, Plan] = {}  # by `training`
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is not FORWARD or type(args[0]).__iter__ is not _ITER:
             return function(*args, **kwargs)
         if self.captures is not None:
             return self.captures.call(function, args, kwargs, self._forward)
+        if len(args) == 2 and not kwargs:  # Python is quicker without the stars
+            return self._forward(args[0], args[1])
         return self._forward(*args, **kwargs)
 
     def _forward(self, sequence: nn.Module, input: Any) -> Any:
-        plan = self._plan
+        plan = self._plans.get(sequence.training)
         if plan is None or not plan.describes(sequence):
-            plan = self._plan = Plan(sequence)
+            if plan is not None:
+                self._plans = {}  # the other mode's plan may hold on to layers that are gone
+            plan = self._plans[sequence.training] = Plan(sequence)
         if listener.notes is not None:
             for each in plan.notes:
                 note(*each)
