@@ -278,3 +278,11 @@ def test_onednn_takes_float32_only_where_mkl_leaves_avx512_unused(processor, exp
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: processor)
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
     assert onednn.leads.__wrapped__(torch.float32) == expected
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("rows", [2, 100])
+def test_a_small_call_takes_a_nested_tensor(rows):
+    layer, parts = fl.FusedLinear(4, 3, activation="relu"), [torch.randn(rows, 4), torch.randn(1, 4)]
+    expected = [layer(each) for each in parts]
+    torch.testing.assert_close(list(layer(torch.nested.nested_tensor(parts)).unbind()), expected)

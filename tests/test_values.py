@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fusedlinear as fl
+from fusedlinear.integration.dispatch import record
 from fusedlinear.planning.plans import LayerStep
 from fusedlinear.runtime import routes
 from fusedlinear.runtime.support import kernel_device
@@ -250,6 +251,7 @@ def test_a_layer_beyond_its_scratch_memory_runs_in_passes(kernels, launches, mon
 def test_a_sliced_input_keeps_its_route_over_nearby_row_counts(backend):
     spec, x, params = make([24, 8], 64, device=backend.device)
     x = _relaid(x, "sliced")
-    for rows in (40, 64, 33):
-        assert_accurate(spec, x[:rows], params)
+    with record():  # or so small a call on the CPU would take no route
+        for rows in (40, 64, 33):
+            assert_accurate(spec, x[:rows], params)
     assert len(routes._routes) == 1

@@ -82,12 +82,9 @@ def _choose(
 
 def _is_small(x: Tensor) -> bool:
     """Whether a call on the CPU goes straight to its twin."""
-    return (
-        0 < x.numel() < FEW_ELEMENTS
-        and x.shape[:-1].numel() < FEW_ROWS
-        and state.backend == "auto"
-        and state.calls is None
-    )
+    if not 0 < (size := x.numel()) < FEW_ELEMENTS or state.backend != "auto" or state.calls is not None:
+        return False
+    return size < FEW_ROWS or (not x.is_nested and size < FEW_ROWS * x.size(-1))
 
 
 def _serve(network: Network, tensors: Sequence[Tensor], chain: Chain | None) -> Sequence[Tensor]:
@@ -127,7 +124,7 @@ def run(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
 def run_network(network: Network, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Serve any network. Whatever the kernels cannot take runs on its twin, with torch's own errors."""
     x = tensors[0]
-    if type(x) is Tensor and x.is_cpu and not is_compiling() and _is_small(x):
+    if type(x) is Tensor and x.is_cpu and not (is_compiling() or intercepted()) and _is_small(x):
         return twin(network)(tensors)
     return _serve(network, tensors, None)
 
