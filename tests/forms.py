@@ -87,7 +87,9 @@ def winner(form, problem, facts):
     """The first candidate of this form."""
     wanted = form.on_h100 if facts.capability >= 90 else form.on_a100 or form.on_h100
     steps = chain_steps(problem, facts) + (layer_steps(problem, facts) if problem.is_one_layer else [])
-    return next((whole(problem, step) for step in steps if form_of(describe_step(problem, step)) == wanted), None)
+    return next(
+        (whole(problem, step) for step in steps if form_of(describe_step(problem, step)) == wanted), None
+    )
 
 
 def assert_ran(form, call, full=False):

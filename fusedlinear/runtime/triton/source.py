@@ -6,6 +6,7 @@ import functools
 import hashlib
 import linecache
 import math
+import threading
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -17,15 +18,21 @@ from fusedlinear.planning.problem import Layout, Problem
 from fusedlinear_kernels import vocabulary
 
 INDENT = "    "
+_DEFINING = threading.Lock()
 
 
 def indented(lines: Sequence[str]) -> list[str]:
     return [INDENT + line for line in lines]
 
 
-@functools.cache
 def compiled(source: str, name: str) -> Any:
     """The function `name` that `source` defines. Equal source is one function, and so compiles once."""
+    with _DEFINING:  # a cache alone lets two threads each make their own
+        return _defined(source, name)
+
+
+@functools.cache
+def _defined(source: str, name: str) -> Any:
     filename = f"<fusedlinear_kernels {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)  # Triton reads it back
     namespace = vars(vocabulary) | {"triton": triton}
