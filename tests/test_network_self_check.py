@@ -1,4 +1,4 @@
-"""The self-check on general networks: it passes right kernels, fails wrong ones, and runs the very same kernel."""
+"""The self-check on general networks runs the kernel of the call, and fails it only if it is wrong."""
 
 import pytest
 import torch
@@ -142,7 +142,7 @@ def _conditioned_block(draft, members):
 
 
 def _spoilt(tensor, members):
-    """A copy with zeros in its last column, or in an ensemble with the first member's values for every member."""
+    """A copy with zeros in its last column, or with the first member's values for every member."""
     memory = tensor.new_empty(0).set_(tensor.untyped_storage().clone())
     copy = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     distinct = copy[tuple(slice(None if stride else 1) for stride in copy.stride())]

@@ -97,12 +97,12 @@ def _step(function, leaves, is_pinn):
     torch.autograd.grad(y.square().mean(), params)
 
 
-# The partial sums of a bias gradient, which do not grow with the rows. One more kept activation would be 4 MB.
+# The partial sums of a bias gradient, which do not grow with the rows. A kept activation would be 4 MB.
 WORKSPACE = 400_000
 FREE = {
-    *("alias", "as_strided", "contiguous", "detach", "detach_", "empty", "empty_like", "empty_strided", "expand"),
-    *("linear", "matmul", "narrow", "new_empty", "reshape", "resolve_conj", "resolve_neg", "select", "slice", "t"),
-    *("to", "transpose", "unsqueeze", "view", "view_as", "_unsafe_view", "result_type"),
+    "alias", "as_strided", "contiguous", "detach", "detach_", "empty", "empty_like", "empty_strided",
+    "expand", "linear", "matmul", "narrow", "new_empty", "reshape", "resolve_conj", "resolve_neg", "select",
+    "slice", "t", "to", "transpose", "unsqueeze", "view", "view_as", "_unsafe_view", "result_type",
 }  # fmt: skip
 
 

@@ -89,6 +89,7 @@ def test_onednn_linear_is_a_layer_and_can_be_turned_off():
     torch.testing.assert_close(private.onednn_linear(x, layer.weight, layer.bias, "tanh"), layer(x).tanh())
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         assert not private.has_onednn_linear(x.dtype)
+    assert private.onednn_precision() == torch.backends.mkldnn.matmul.fp32_precision
 
 
 def test_copies_are_exact_and_separate():
@@ -129,3 +130,21 @@ def test_saved_tensors_are_released_unless_the_graph_is_retained(retain):
 
     Saving.apply(torch.ones(2, requires_grad=True)).sum().backward(retain_graph=retain)
     assert alive == [retain]
+
+
+def test_traced_code_is_told_so_and_a_constant_is_computed_outside_the_trace():
+    constant = private.constant_when_traced(lambda: private.is_traced())
+    compiled = torch.compile(
+        lambda x: (x + 1, private.is_traced(), constant()), backend="eager", fullgraph=True
+    )
+    assert compiled(torch.ones(1))[1:] == (True, False) and not private.is_traced()
+
+
+def test_a_version_counter_can_be_put_back():
+    tensor = torch.ones(1)
+    before = private.version(tensor)
+    assert private.version(tensor.add_(1)) == before + 1
+    private.set_version(tensor, before)
+    assert private.version(tensor) == before
+    with torch.inference_mode():
+        assert private.version(torch.ones(1)) is None

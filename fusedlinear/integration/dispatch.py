@@ -48,7 +48,8 @@ from fusedlinear.runtime.settings import state
 from fusedlinear.runtime.support import refuse
 
 PLAIN = frozenset((Tensor, nn.Parameter))
-FEW_ELEMENTS = 1024  # of an input on the CPU; up to here, choosing a route takes longer than any can save
+# Of an input on the CPU. Below both, choosing a route takes longer than any can save.
+FEW_ELEMENTS, FEW_ROWS = 4096, 128
 
 
 class Call(NamedTuple):
@@ -81,11 +82,13 @@ def _choose(
 
 def _is_small(x: Tensor) -> bool:
     """Whether a call on the CPU goes straight to its twin."""
-    return 0 < x.numel() <= FEW_ELEMENTS and state.backend == "auto" and state.calls is None
+    if not 0 < (size := x.numel()) < FEW_ELEMENTS or state.backend != "auto" or state.calls is not None:
+        return False
+    return size < FEW_ROWS or (not x.is_nested and size < FEW_ROWS * x.size(-1))
 
 
 def _serve(network: Network, tensors: Sequence[Tensor], chain: Chain | None) -> Sequence[Tensor]:
-    """The arguments of a `chain` are checked. Each step of the warm path costs a hundredth of a small call."""
+    """The arguments of a `chain` are checked. Each step of the warm path costs 1% of a small call."""
     if intercepted() or not PLAIN.issuperset(map(type, tensors)):
         return _serve_unusual(network, tensors, chain)
     if function_modes_on():
@@ -121,7 +124,7 @@ def run(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
 def run_network(network: Network, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Serve any network. Whatever the kernels cannot take runs on its twin, with torch's own errors."""
     x = tensors[0]
-    if type(x) is Tensor and x.is_cpu and not is_compiling() and _is_small(x):
+    if type(x) is Tensor and x.is_cpu and not (is_compiling() or intercepted()) and _is_small(x):
         return twin(network)(tensors)
     return _serve(network, tensors, None)
 
@@ -145,7 +148,7 @@ def _exporter_needs_plain_torch() -> bool:
 
 
 def _why_no_operator(tensors: Sequence[Tensor]) -> str | None:
-    """Why an unusual call has to run on torch ops; or None if it is being traced, and may become our operator."""
+    """Why an unusual call has to run on torch ops; or None if it is traced, and may become our operator."""
     x, backend = tensors[0], state.backend
     if transformed():
         return "torch.func or forward-mode AD is active"

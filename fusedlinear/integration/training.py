@@ -1,4 +1,4 @@
-"""The route of a call that needs gradients. Chains and single layers are autograd nodes, and torch does the rest."""
+"""The route of a call that needs gradients: our nodes for chains and single layers, torch for the rest."""
 
 from __future__ import annotations
 
@@ -122,8 +122,8 @@ def _choose_node(backend: str, chain: Chain, facts: Device, tensors: Sequence[Te
     node = Node(backend, chain, route.run, HigherDerivatives())
 
     def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        # A higher derivative would recompute a chain in torch ops, and find weight gradients that nobody asked
-        # for, so a model that takes them starts with torch ops.
+        # A higher derivative would recompute a chain in torch ops, and find weight gradients that nobody
+        # asked for, so a model that takes them starts with torch ops.
         # Activation checkpointing needs the recomputed forward pass to save what the first one did.
         if node.higher_derivatives.were_taken and not has_saved_tensor_hooks():
             return twin(plain)(tensors)

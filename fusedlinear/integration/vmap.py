@@ -29,7 +29,7 @@ def serve_ensemble(
     tensors: list[Tensor],
     mapped: list[bool],
 ) -> list[tuple[Tensor, bool]] | None:
-    """For `below_vmap`: each output and whether it has the mapped axis, or None to leave the call to torch."""
+    """For `below_vmap`: each output and whether it has the mapped axis, or None to leave it to torch."""
     if needs_gradients(tensors):
         return None
     if not any(mapped):

@@ -49,7 +49,7 @@ def _summed(op: Op, form: TorchForm, x: Tensor, result: Tensor) -> Tensor | floa
 
 
 def magnitudes(network: Network, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """For each output, `|x| @ |W|.T + |b|` of the last layer before it, carried through the stages after that.
+    """For each output, `|x| @ |W|.T + |b|` of the last layer before it, carried through the later stages.
 
     That is the size of what its accumulator adds up. A stage that follows no layer counts the size of its own
     result instead. In float64 torch is the reference, and its error cannot stand for that of earlier stages.

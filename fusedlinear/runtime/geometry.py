@@ -45,7 +45,7 @@ def output_format(network: Network, x: Tensor) -> torch.memory_format:
 
 
 class Geometry:
-    """For tensors that have passed `check_shapes`. An axis is numbered among those that are not the features."""
+    """For tensors that have passed `check_shapes`. Axes are numbered with the features left out."""
 
     def __init__(self, network: Network, tensors: Sequence[Tensor]) -> None:
         self._network, self._tensors = network, tensors

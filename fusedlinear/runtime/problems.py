@@ -46,7 +46,7 @@ def is_number(tensor: Tensor, device: torch.device) -> bool:
 
 
 def has_plain_rows(network: Network, tensors: Sequence[Tensor]) -> bool:
-    """Whether the inputs have the same rows and nothing else has any, so that their number may vary freely."""
+    """Whether the inputs have the same rows and nothing else has any, so that their number may vary."""
     leading, rank = tensors[0].shape[:-1], tensors[0].dim()
     weights = {stage.params[0] for stage in network.stages if stage.op == Linear()}
     return (

@@ -16,13 +16,14 @@ from fusedlinear.conversion.notes import Note
 from fusedlinear.conversion.private import leave_transforms, transform_depth
 from fusedlinear.runtime.settings import state
 
+BEYOND_TENSOR_OPS = "has a checkpoint, an autocast block, an autograd.Function, a transform or a collective"
 OPERATION_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError, AssertionError)
 
 
 class Findings(NamedTuple):
     """What fusing a graph came to. The defaults are those of a function with no tensor operations."""
 
-    has_layers: bool = False
+    layers: int = 0
     has_groups: bool = False
     bindings: stock.Bindings = stock.Bindings()  # of the torch functions that the graph stands for
     notes: tuple[Note, ...] = ()  # for `explain`; each subject is the expression for a weight
@@ -33,7 +34,7 @@ def fuse(module: GraphModule) -> tuple[Callable[..., Any], Findings]:
     """The function to call in the graph's place, and what was found in it."""
     graph = module.graph
     if any(map(dynamo.is_beyond_tensor_ops, graph.nodes)):
-        return module, Findings(refusal="has a checkpoint, an autocast block, a transform or a collective")
+        return module, Findings(refusal=BEYOND_TENSOR_OPS)
     changes_inputs = dynamo.changes_inputs(graph)
     before = _calls(graph)
     outcome = fuse_graph(module)
@@ -54,7 +55,7 @@ def fuse(module: GraphModule) -> tuple[Callable[..., Any], Findings]:
     skipped += stock.function_bindings([name for op, name in replaced if op == "call_method"], [torch.Tensor])
     skipped += stock.function_bindings(["linear"] if has_groups else [])
     refusal = None if skipped.are_stock() else f"is left alone: {stock.PATCHED}"
-    findings = Findings(outcome.layers > 0, has_groups, functions + skipped, notes, refusal)
+    findings = Findings(outcome.layers, has_groups, functions + skipped, notes, refusal)
     return _as_function(graph, changes_inputs), findings
 
 

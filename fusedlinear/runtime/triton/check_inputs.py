@@ -121,7 +121,7 @@ class _Trial:
 class Inputs:
     """Calibrated tensors for a problem, with rows that keep off jumps and the kinks of `kinked` activations.
 
-    Each tensor is a matrix, after an axis of groups if the problem has any. Only a stage's vector is a vector.
+    Each tensor is a matrix, after an axis of groups if the problem has any. A stage's vector stays one.
     """
 
     def __init__(self, random: Random, problem: Problem, kinked: Collection[str]) -> None:

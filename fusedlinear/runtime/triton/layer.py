@@ -189,8 +189,8 @@ class LayerRunner:
     def _tiled(self, block: Block) -> None:
         step, groups = self._step, self._problem.groups
         arguments = (
-            block.before, block.after, block.x if step.staged else None, block.weights, block.outputs, block.rows,
-            self._columns(block.columns), self._weight_strides, self._output_strides,
+            block.before, block.after, block.x if step.staged else None, block.weights, block.outputs,
+            block.rows, self._columns(block.columns), self._weight_strides, self._output_strides,
             self._inner, self._tile, self._prologue, self._epilogue, groups > 1, step.splits > 1,
         )  # fmt: skip
         self._kernel.launch(

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import linecache
 import math
+import threading
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -17,15 +18,21 @@ from fusedlinear.planning.problem import Layout, Problem
 from fusedlinear_kernels import vocabulary
 
 INDENT = "    "
+_DEFINING = threading.Lock()
 
 
 def indented(lines: Sequence[str]) -> list[str]:
     return [INDENT + line for line in lines]
 
 
-@functools.cache
 def compiled(source: str, name: str) -> Any:
     """The function `name` that `source` defines. Equal source is one function, and so compiles once."""
+    with _DEFINING:  # a cache alone lets two threads each make their own
+        return _defined(source, name)
+
+
+@functools.cache
+def _defined(source: str, name: str) -> Any:
     filename = f"<fusedlinear_kernels {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)  # Triton reads it back
     namespace = vars(vocabulary) | {"triton": triton}
@@ -56,10 +63,12 @@ class Arguments:
     def _stride(self, key: object, stride: int, is_fixed: bool) -> str:
         return str(stride) if is_fixed or stride <= 1 else self._slot(key, "strides", self.strides, stride)
 
-    def matrix(self, base: str, layout: Layout, fixed: bool) -> tuple[str, str, str]:
+    def matrix(
+        self, base: str, layout: Layout, fixed: bool, fixed_groups: bool = False
+    ) -> tuple[str, str, str]:
         """The address of this program's group, and the strides between rows and between columns."""
         if layout.group_stride:
-            base += f" + group * {self._stride((base, 'group'), layout.group_stride, False)}"
+            base += f" + group * {self._stride((base, 'group'), layout.group_stride, fixed_groups)}"
         down, across = (
             self._stride((base, axis), stride, fixed) for axis, stride in enumerate(layout.strides)
         )
@@ -68,9 +77,10 @@ class Arguments:
     def tensor(self, at: int, widest_fixed: float = math.inf) -> tuple[str, str, str]:
         """As `matrix`. Strides that cannot follow the batch size are compiled in, which allows wide loads."""
         layout, width = self._problem.layouts[at], self._problem.widths[at]
-        is_parameter = at >= self._problem.network.inputs and self._problem.shape is None
+        is_weight = any(at == each.weight for each in self._problem.products)
+        is_parameter = is_weight or (at >= self._problem.network.inputs and self._problem.shape is None)
         fixed = (is_parameter or layout.strides == (width, 1)) and width <= widest_fixed
-        return self.matrix(self._slot(("tensor", at), "tensors", self.tensors, at), layout, fixed)
+        return self.matrix(self._slot(("tensor", at), "tensors", self.tensors, at), layout, fixed, is_weight)
 
     def number(self, key: object, value: float) -> str:
         """Triton passes a float in 32 bits, and often rounds a literal so, which float64 has to avoid."""

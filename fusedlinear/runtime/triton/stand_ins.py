@@ -1,7 +1,7 @@
 """Small problems that compile to the very kernels of large ones, for the self-check to run.
 
 Triton compiles a kernel anew for an integer that is 1, that is a multiple of 16, or that is neither. So a
-stand-in keeps that property of every size and stride that is passed, and the value of each that is compiled in.
+stand-in keeps that property of every size and stride that is passed, and the value of any that is not.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def _congruent(size: int, least: int) -> int:
 
 
 def _narrowed_widths(problem: Problem) -> tuple[int, ...]:
-    """For a single layer with fewer outputs. It keeps them all if its epilogue shares a value with its prologue."""
+    """Of a single layer with fewer outputs, unless its epilogue shares a value with its prologue."""
     network, layer = problem.network, problem.products[0]
     prologue = network.ancestors(layer.read)
     for value, (op, reads, params) in network.numbered():
@@ -101,9 +101,11 @@ def small_problem(problem: Problem, rows: int, narrow: bool) -> Problem:
     heights = {each.weight: widths[each.value] for each in problem.products}
     layouts = list(problem.layouts)
     for at, layout in enumerate(layouts):
-        has_fixed_strides = problem.shape is None and at >= problem.network.inputs
-        if narrow and (at in heights or widths[at] != problem.widths[at]):
-            has_fixed_strides = False
+        if at in heights:  # a chain's kernel has its weights' strides compiled in
+            has_fixed_strides = not narrow
+        else:
+            is_vector = problem.shape is None and at >= problem.network.inputs
+            has_fixed_strides = is_vector and widths[at] == problem.widths[at]
         if not has_fixed_strides:
             shape = heights.get(at, small.rows), widths[at]
             layouts[at] = small_layout(layout, shape, problem.widths[at], small.groups)
