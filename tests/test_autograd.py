@@ -303,3 +303,29 @@ def test_training_follows_torchs_loss_curve(backend, dtype):
     ours = losses(model)
     assert ours[-1] < ours[0] / 2
     assert ours == pytest.approx(losses(reference), rel=math.sqrt(torch.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("only_first_weight", [False, True])
+def test_a_backward_kernel_that_spills_gives_way_to_its_halves(
+    kernels, launches, monkeypatch, autocast, only_first_weight
+):
+    from fusedlinear.runtime.triton.chain_backward import ChainBackwardRunner
+
+    monkeypatch.setattr(ChainBackwardRunner, "spilled_bytes", lambda runner, tensors: 1000)
+    dtype = torch.float32 if autocast else torch.float16
+    spec, x, params = make([5, 12, 9, 7, 6, 8, 3], 70, "tanh", dtype, kernels.device)
+    leaves = [param.requires_grad_() for param in params[: 1 if only_first_weight else None]]
+
+    def gradients(function, x, params, leaves):
+        with torch.autocast(kernels.device.type, torch.float16, autocast):
+            y = function(spec, x, params)
+        return torch.autograd.grad(y.double().square().sum(), leaves)
+
+    wide = [param.detach().double().requires_grad_() for param in params]
+    found = [gradients(f, x, params, leaves) for f in (fused, plain)] + [
+        gradients(plain, x.double(), wide, wide[: len(leaves)])
+    ]
+    assert_within(*(torch.cat([each.flatten() for each in grads]) for grads in found))
+    # Twice in halves makes four parts, and those that spill even then are kept.
+    assert launches.count("chain_backward") == 4

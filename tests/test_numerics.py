@@ -7,11 +7,23 @@ import torch
 
 import fusedlinear as fl
 from fusedlinear.activations import resolve
-from fusedlinear.planning.plans import ChainStep, LayerStep
 from fusedlinear.planning import planner
 from fusedlinear.planning.planner import Limits
+from fusedlinear.planning.plans import ChainStep, LayerStep
 from fusedlinear.runtime.forward import plan_route
-from support import DTYPES, ELEMENTWISE, PLAIN, assert_accurate, assert_within, device_facts, fused, make, plain, problem_for, run_plan
+from support import (
+    DTYPES,
+    ELEMENTWISE,
+    PLAIN,
+    assert_accurate,
+    assert_within,
+    device_facts,
+    fused,
+    make,
+    plain,
+    problem_for,
+    run_plan,
+)
 
 FLOAT32_STEPS = {
     "inline": LayerStep(32, 32, 64, 4, 3, "split"),

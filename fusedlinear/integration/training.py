@@ -43,9 +43,9 @@ class _Whole(Op):
     chain: Chain
 
 
-def _widths(chain: Chain, tensors: Sequence[Tensor]) -> list[int]:
+def _widths(chain: Chain, tensors: Sequence[Tensor]) -> tuple[int, ...]:
     weights = [weight for weight, _ in chain.pairs(tensors[1:])][: chain.depth]
-    return [int(weights[0].shape[1]), *(int(weight.shape[0]) for weight in weights)]
+    return int(weights[0].shape[1]), *(int(weight.shape[0]) for weight in weights)
 
 
 def _run_chain(chain: Chain, facts: Device, run_node: RunNode, *tensors: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def _run_chain(chain: Chain, facts: Device, run_node: RunNode, *tensors: Tensor)
     if widens or not is_valid(chain, x, params):
         return torch_ops.forward(chain, x, params)
     for start, stop in training_cut(
-        _widths(chain, tensors), dtype_name(dtype), facts, params[0].requires_grad
+        chain, _widths(chain, tensors), dtype_name(dtype), facts, params[0].requires_grad
     ):
         section, where = chain.section(start, stop)
         x = run_node(section, (x, *params[where]))
@@ -117,7 +117,9 @@ def _choose_node(backend: str, chain: Chain, facts: Device, tensors: Sequence[Te
             return torch_route(twin(plain), str(TorchStep()))
     with torch.no_grad():
         route = forward.choose_forward(backend, network, cast(tensors))
-    plan = backward_plan(_widths(chain, tensors), dtype_name(dtype), facts)
+    plan = (
+        backward_plan(chain, _widths(chain, tensors), dtype_name(dtype), facts) if chain.depth > 1 else None
+    )
     node = Node(backend, chain, route.run, HigherDerivatives())
 
     def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from fusedlinear.network.activations import Activation
@@ -12,6 +13,7 @@ from fusedlinear.network.chain import Chain, network_of
 from fusedlinear.planning.backward import backward_plan
 from fusedlinear.planning.problem import ALIGNMENT, Device, Layout
 from fusedlinear.runtime import torch_ops
+from fusedlinear.runtime.forward import MOST_SPILLED_BYTES, MOST_STEPS_DOWN, choose_forward
 from fusedlinear.runtime.problems import dtype_name, problem_of, rows_layout
 from fusedlinear.runtime.routes import Route, lookup, torch_route
 from fusedlinear.runtime.support import kernel_device
@@ -51,26 +53,69 @@ def layer_derivative(
     return lookup(_choose_derivative, (backend, activation, wanted), (grad,)).run(grad, saved)
 
 
+def _in_halves(
+    backend: str,
+    chain: Chain,
+    wanted: tuple[bool, ...],
+    steps_down: int,
+    grad: Tensor,
+    x: Tensor,
+    params: Sequence[Tensor],
+) -> list[Tensor | None]:
+    """The gradients of a chain that is too much for one kernel, from the state that is recomputed at its middle."""
+    (first, early), (second, late) = (
+        chain.section(0, chain.depth // 2),
+        chain.section(chain.depth // 2, chain.depth),
+    )
+    wants_early, tensors = (wanted[0], *wanted[1:][early]), (x, *params[early])
+    is_cast = any(param.dtype != grad.dtype for param in params)
+    with torch.autocast(x.device.type, grad.dtype if is_cast else None, enabled=is_cast):
+        (middle,) = lookup(choose_forward, (backend, network_of(first)), tensors).run(tensors)
+    wants_late = (any(wants_early), *wanted[1:][late])
+    grad_middle, *found = chain_gradients(backend, second, wants_late, grad, middle, params[late], steps_down)
+    if grad_middle is None:
+        return [*[None] * len(wants_early), *found]
+    return [*chain_gradients(backend, first, wants_early, grad_middle, x, params[early], steps_down), *found]
+
+
 def _choose_chain(
-    backend: str, chain: Chain, grad: Layout, wanted: tuple[bool, ...], tensors: Sequence[Tensor]
+    backend: str,
+    chain: Chain,
+    grad: Layout,
+    wanted: tuple[bool, ...],
+    steps_down: int,
+    tensors: Sequence[Tensor],
 ) -> Route:
     facts, device = kernel_device(backend, tensors), tensors[0].device
-    if isinstance(facts, Device):
-        # The forward pass ran in the gradient's dtype, under an autocast that may have ended since.
-        problem = problem_of(network_of(chain), tensors, grad.dtype)
-        widths = [problem.widths[0], *(each.outputs for each in problem.products)]
-        if (plan := backward_plan(widths, grad.dtype, facts)) is not None:
-            from fusedlinear.runtime.triton.steps import chain_backward_route
+    fallback = torch_route(partial(torch_ops.chain_gradients, chain, wanted), "recomputed by torch ops")
+    if not isinstance(facts, Device):
+        return fallback
+    # The forward pass ran in the gradient's dtype, under an autocast that may have ended since.
+    problem = problem_of(network_of(chain), tensors, grad.dtype)
+    widths = (problem.widths[0], *(each.outputs for each in problem.products))
+    if (plan := backward_plan(chain, widths, grad.dtype, facts)) is None:
+        return fallback
+    from fusedlinear.runtime.triton import steps
 
-            return chain_backward_route(
-                chain, problem, plan, grad, wanted, facts, device, backend == "triton"
-            )
-    return torch_route(partial(torch_ops.chain_gradients, chain, wanted), "recomputed by torch ops")
+    if steps_down and chain.depth > 1:
+        runner = steps.ChainBackwardRunner(chain, problem, plan, facts, grad, wanted)
+        if steps.spilled_bytes(runner, tensors) > MOST_SPILLED_BYTES:
+            halves = partial(_in_halves, backend, chain, wanted, steps_down - 1)
+            return Route(halves, lambda: ("triton", "backward in halves"))
+    return steps.chain_backward_route(chain, problem, plan, grad, wanted, facts, device, backend == "triton")
 
 
 def chain_gradients(
-    backend: str, chain: Chain, wanted: tuple[bool, ...], grad: Tensor, x: Tensor, params: Sequence[Tensor]
+    backend: str,
+    chain: Chain,
+    wanted: tuple[bool, ...],
+    grad: Tensor,
+    x: Tensor,
+    params: Sequence[Tensor],
+    steps_down: int = MOST_STEPS_DOWN,
 ) -> list[Tensor | None]:
     """As `torch_ops.chain_gradients`, on chip."""
     (grad, layout), x = _with_layout(grad), _with_layout(x)[0]
-    return lookup(_choose_chain, (backend, chain, layout, wanted), (x, *params)).run(grad, x, params)
+    return lookup(_choose_chain, (backend, chain, layout, wanted, steps_down), (x, *params)).run(
+        grad, x, params
+    )

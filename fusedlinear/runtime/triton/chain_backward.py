@@ -14,6 +14,7 @@ from fusedlinear.planning.backward import padded_width
 from fusedlinear.planning.plans import BackwardPlan
 from fusedlinear.planning.problem import BYTES, Device, Layout, Problem, cdiv
 from fusedlinear.runtime.private import copy_each
+from fusedlinear.runtime.problems import torch_dtype
 from fusedlinear.runtime.triton.arguments import device_activation, scalars_argument, strides_argument
 from fusedlinear.runtime.triton.driver import Kernel
 from fusedlinear_kernels import chain_backward
@@ -51,7 +52,7 @@ class ChainBackwardRunner:
     ) -> None:
         self.tile_rows, self.wants_x = plan.rows, wanted[0]
         self.k = problem.products[0].inputs
-        self.chain = chain
+        self.chain, self.grad = chain, grad
         self.scalars = tuple(scalars_argument(each, problem.dtype) for each in chain.activations)
         strides = (
             strides_argument(grad, problem.products[-1].outputs),
@@ -115,3 +116,19 @@ class ChainBackwardRunner:
             totals = partials.sum(0).split_with_sizes(self.sizes)
             copy_each(targets, [total.view_as(target) for total, target in zip(totals, targets, strict=True)])
         return [grad_x, *gradients]
+
+    def spilled_bytes(self, tensors: Sequence[Tensor]) -> int:
+        """Of a thread of the worst launch, for x and the parameters. It compiles them, and launches nothing."""
+        x, *params = tensors
+        weights, biases = zip(*self.chain.pairs(params), strict=True)
+        grad = x.new_empty(2, dtype=torch_dtype(self.grad.dtype))[0 if self.grad.aligned else 1 :]
+        grad_x, partials = x.new_empty(1), x.new_empty(1, dtype=torch.float32)
+        return max(
+            (
+                kernel.spilled_bytes(
+                    (grad, x, grad_x if with_x else None, partials, weights, biases, self.scalars, 1, *tail)
+                )
+                for kernel, with_x, tail in self.launches
+            ),
+            default=0,
+        )
