@@ -236,7 +236,7 @@ def test_a_whole_quotient_is_not_rounded_down(kernels):
 
 @pytest.mark.parametrize("step", [ChainStep(64, 32, 4), LayerStep(**SHORT)], ids=["chain", "layer"])
 def test_changing_numbers_cause_no_compile(kernels, step):
-    from fusedlinear.runtime.triton.source import compiled
+    from fusedlinear.runtime.triton.source import _defined
 
     sources = []
     for slope, passed in [(0.1, 2.0), (0.2, 1.0), (0.3, 0.0)]:
@@ -244,7 +244,7 @@ def test_changing_numbers_cause_no_compile(kernels, step):
         y = draft.apply("leaky_relu", draft.linear(draft.input(6), 8), slope)
         network, tensors = draft.finish(draft.apply("add", y, draft.number(passed)))
         assert_right(network, tensors, run_step(step, network, tensors))
-        sources.append(compiled.cache_info().misses)
+        sources.append(_defined.cache_info().misses)
     assert len(set(sources)) == 1
 
 
