@@ -15,7 +15,7 @@ MOST_REGISTERS = 240  # by the estimate, of the 255 that a thread can have
 MOST_LAYERS = 16
 MOST_TILE_PRODUCTS = 64  # written out in one kernel; compile time grows faster than their number
 WIDEST = 8192  # of any value; keeps the self-check's inputs small
-WIDEST_PRODUCT = 1024 * 1024  # weights; each program reads them all, so larger layers need tiles of their own
+WIDEST_PRODUCT = 8192 * 256  # weights; each program reads them all, so larger layers need tiles of their own
 
 MOST_VECTOR_ROWS = 1024  # each row reads all of the weights
 MOST_SHORT_ROWS = 4096  # beyond them, tall tiles fill the GPU too
