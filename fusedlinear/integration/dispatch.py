@@ -82,7 +82,7 @@ def _choose(
 
 def _is_small(x: Tensor) -> bool:
     """Whether a call on the CPU goes straight to its twin."""
-    if not 0 < (size := x.numel()) < FEW_ELEMENTS or state.backend != "auto" or state.calls is not None:
+    if state.backend != "auto" or not 0 < (size := x.numel()) < FEW_ELEMENTS or state.calls is not None:
         return False
     return size < FEW_ROWS or (not x.is_nested and size < FEW_ROWS * x.size(-1))
 

@@ -58,6 +58,9 @@ class Outputs:
             return self._problem.rows, [self._shaped(x, *form) for form in self._forms]
         rows = x.numel() // self._width
         if x.dim() == 2:
+            if len(self._forms) == 1:  # the usual case, where a comprehension would cost 2% of a small call
+                width, dtype = self._forms[0]
+                return rows, [x.new_empty(rows, width, dtype=dtype)]
             return rows, [x.new_empty(rows, width, dtype=dtype) for width, dtype in self._forms]
         return rows, [x.new_empty(*x.shape[:-1], width, dtype=dtype) for width, dtype in self._forms]
 

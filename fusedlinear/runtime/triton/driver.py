@@ -107,7 +107,7 @@ def _reassembled(compiled: Any) -> Any:
     return CompiledKernel(compiled.src, compiled.metadata_group | {name: path}, key)
 
 
-def _same(tensor: Tensor) -> Tensor:
+def as_given(tensor: Tensor) -> Tensor:
     return tensor
 
 
@@ -127,7 +127,7 @@ class Kernel:
         self._options |= {"maxnreg": MOST_THREAD_REGISTERS} if roomy else {}
         self._compiled: Any = None
         # Once compiled, addresses serve in place of tensors, which spares the driver a look-up for each.
-        self.pointer: Callable[[Tensor], Tensor | int] = _same
+        self.pointer: Callable[[Tensor], Tensor | int] = as_given
         self.launch: Callable[[int, int, tuple[Any, ...]], None] = self._first_launch
         self._wave = device.multiprocessors if INTERPRETED else 0
 
@@ -164,7 +164,7 @@ class Kernel:
             self._keep(compiled, run)
 
     def _loaded(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Callable[..., None]]:
-        """The compiled kernel and its launcher. A pipeline that shared memory cannot hold gets a stage less."""
+        """The compiled kernel and its launcher. A pipeline too deep for shared memory gets a stage less."""
         compiled = self._function.warmup(*arguments, grid=(1,), **options)
         if compiled.metadata.shared > self._device.shared_bytes and options["num_stages"] > 1:
             return self._loaded(arguments, options | {"num_stages": options["num_stages"] - 1})

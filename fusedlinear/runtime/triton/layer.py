@@ -111,6 +111,12 @@ class LayerRunner:
         self._kernel = Kernel(function, device, step.warps, step.stages, roomy=step.warps <= 4 and step.m > 1)
         self._finish_kernel = Kernel(layer.finish_partials, device, 2)
         self._form = self._persistent if step.tma else self._split if step.splits > 1 else self._tiled
+        self._is_one_tiled_launch = step.launches == 1 and not step.tma
+        self._all_columns = width_argument(self._n)
+        self._tiled_constants = (
+            self._weight_strides, self._output_strides, self._inner, self._tile, self._prologue,
+            self._epilogue, problem.groups > 1, step.splits > 1,
+        )  # fmt: skip
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self._casts:
@@ -118,6 +124,18 @@ class LayerRunner:
                 cast(each, self._dtype) if at in self._casts else each for at, each in enumerate(tensors)
             ]
         rows, outputs = self._outputs(tensors[0])
+        if self._is_one_tiled_launch:  # the hot path of small batches
+            pointer = self._kernel.pointer
+            self._launch_tiles(
+                self._before.call(tensors, pointer),
+                self._after.call(tensors, pointer),
+                None,
+                tuple([pointer(tensors[at]) for at in self._weights]),
+                (*map(pointer, outputs),),
+                rows,
+                self._n,
+            )
+            return outputs
         if self._step.launches > 1 and (
             rows > self._largest_pass.rows or len(self._largest_pass.outputs) > 1
         ):
@@ -163,7 +181,7 @@ class LayerRunner:
 
     def _columns(self, n: int) -> Any:
         """The argument for the `n` outputs of one launch."""
-        return width_argument(n) if n == self._n else n
+        return self._all_columns if n == self._n else n
 
     def _scratch(self, like: Tensor, rows: int, n: int) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Room for the staged input and weights."""
@@ -187,14 +205,19 @@ class LayerRunner:
         return block._replace(x=x, weights=weights)
 
     def _tiled(self, block: Block) -> None:
-        step, groups = self._step, self._problem.groups
-        arguments = (
-            block.before, block.after, block.x if step.staged else None, block.weights, block.outputs,
-            block.rows, self._columns(block.columns), self._weight_strides, self._output_strides,
-            self._inner, self._tile, self._prologue, self._epilogue, groups > 1, step.splits > 1,
-        )  # fmt: skip
+        staged = block.x if self._step.staged else None
+        self._launch_tiles(
+            block.before, block.after, staged, block.weights, block.outputs, block.rows, block.columns
+        )
+
+    def _launch_tiles(
+        self, before: Any, after: Any, staged: Tensor | None, weights: Any, outputs: Any, rows: int, n: int
+    ) -> None:
+        step = self._step
         self._kernel.launch(
-            groups * cdiv(block.rows, step.m) * cdiv(block.columns, step.n), step.splits, arguments
+            self._problem.groups * cdiv(rows, step.m) * cdiv(n, step.n),
+            step.splits,
+            (before, after, staged, weights, outputs, rows, self._columns(n), *self._tiled_constants),
         )
 
     def _split(self, block: Block) -> None:

@@ -15,6 +15,7 @@ import triton
 from torch import Tensor
 
 from fusedlinear.planning.problem import Layout, Problem
+from fusedlinear.runtime.triton.driver import as_given
 from fusedlinear_kernels import vocabulary
 
 INDENT = "    "
@@ -104,10 +105,10 @@ class Arguments:
             return itemgetter(*self.tensors)
         return lambda tensors: [tensors[at] for at in self.tensors]
 
-    def call(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    def call(self, tensors: Sequence[Tensor], pointer: Callable[[Tensor], Any] = as_given) -> tuple[Any, ...]:
         """(tensors, strides, numbers), as the source reads them."""
         numbers = self.numbers_for(tensors) if self._passed_numbers else tuple(self.numbers)
-        return tuple([tensors[at] for at in self.tensors]), tuple(self.strides), numbers
+        return tuple([pointer(tensors[at]) for at in self.tensors]), tuple(self.strides), numbers
 
     @property
     def has_passed_numbers(self) -> bool:
