@@ -83,7 +83,7 @@ def test_every_plan_covers_the_layers_and_fits(device, sizes, power, dtype):
 def test_a_16_bit_chain_of_eight_layers_up_to_256_wide_is_one_launch_unless_a_cut_is_far_faster(
     device, inputs, sizes, power
 ):
-    case = problem([min(inputs, 4096), *sizes], 2**power)
+    case = problem([inputs, *sizes], 2**power)
     one_launch = min(microseconds(case, step, device) for step in chain_steps(case, device))
     plan = planner.plan(case, device, Limits(kernels_only=True))
     assert len(plan) == 1 or 1.5 * planner.estimate(case, plan, device) < one_launch

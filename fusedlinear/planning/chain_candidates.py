@@ -100,7 +100,7 @@ def chain_steps(problem: Problem, device: Device, most_registers: int = MOST_REG
         return []
     if any(each.inputs * each.outputs > WIDEST_PRODUCT for each in products):
         return []
-    steps = []
+    steps: list[ChainStep] = []
     for step in _shapes(problem, device):
         if step.streamed and not tiling(problem, step).has_loops:
             if step.rows >= WARPGROUP_ROWS and products and step.arithmetic != "scalar":

@@ -30,7 +30,9 @@ def blocks(network: Network) -> tuple[Block, ...]:
     reads it. Stages of parameters alone are in no block: each launch that reads one computes it.
     """
     stages = dict(network.numbered())
-    on_rows, after_product, waits = set(range(network.inputs)), set(), set()
+    on_rows = set(range(network.inputs))
+    after_product: set[int] = set()
+    waits: set[int] = set()
     for value, (op, reads, _) in stages.items():
         if isinstance(op, Linear) or not on_rows.isdisjoint(reads) or value in network.outputs:
             on_rows.add(value)

@@ -64,7 +64,7 @@ class TorchStep:
 
 @dataclass(frozen=True)
 class LayerStep:
-    """One layer, plain or gated, with the elementwise stages around it, in tiles of m rows, n outputs, k inputs."""
+    """One layer, plain or gated, with elementwise stages around it. A tile: m rows, n outputs, k inputs."""
 
     m: int
     n: int

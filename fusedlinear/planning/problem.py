@@ -99,7 +99,7 @@ class Problem:
 
     @cached_property
     def is_one_layer(self) -> bool:
-        """Whether this is one layer, plain or gated, with nothing but elementwise stages before and after it."""
+        """Whether this is one layer, plain or gated, with only elementwise stages before and after it."""
         network, products = self.network, self.products
         if not 1 <= len(products) <= 2 or len({(each.read, each.outputs) for each in products}) > 1:
             return False

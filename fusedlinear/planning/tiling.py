@@ -91,7 +91,7 @@ class Tiling:
     def __init__(self, problem: Problem, step: ChainStep) -> None:
         self._problem, self._step = problem, step
         self._held: set[int] = set()  # products whose result is held although no loop feeds them
-        # A product that is both held and made inside a loop would be computed twice, so hold it and try again.
+        # A product that is both held and made inside a loop would be computed twice: hold it, and retry.
         while conflicts := self._lay_out():
             self._held.add(min(conflicts))
 

@@ -62,7 +62,7 @@ def _in_halves(
     x: Tensor,
     params: Sequence[Tensor],
 ) -> list[Tensor | None]:
-    """The gradients of a chain that is too much for one kernel, from the state that is recomputed at its middle."""
+    """The gradients of a chain that is too much for one kernel, from its recomputed middle state."""
     (first, early), (second, late) = (
         chain.section(0, chain.depth // 2),
         chain.section(chain.depth // 2, chain.depth),

@@ -87,7 +87,7 @@ def below_vmap(
     function: Callable[[list[Tensor], list[bool]], Sequence[tuple[Tensor, bool]] | None],
     tensors: Sequence[Tensor],
 ) -> list[Tensor] | None:
-    """Call `function` outside the innermost `vmap`, on plain tensors and whether each has a first, mapped axis.
+    """Call `function` outside the innermost `vmap`, on plain tensors and whether each is mapped (axis 0).
 
     It gives its results the same way, or None.
     """

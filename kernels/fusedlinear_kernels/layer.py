@@ -1,9 +1,9 @@
 """One layer, plain or gated: a tiled form for any operands, and a persistent TMA form for aligned ones.
 
 `weights` holds one matrix, or a gated layer's two. PROLOGUE gives tiles of the layer's input, and EPILOGUE
-turns finished products into tiles of each output. Both are generated, and read their operands from `before` and `after`, or `call`.
-A launch makes `n` columns of the outputs. If `staged_x` is given, it and the weights are already operands
-(see stage.py). Strides come as (between groups, between rows, between columns).
+turns finished products into tiles of each output. Both are generated, and read their operands from `before`
+and `after`, or `call`. A launch makes `n` columns of the outputs. If `staged_x` is given, it and the weights
+are already operands (see stage.py). Strides come as (between groups, between rows, between columns).
 """
 
 from typing import Any, NamedTuple

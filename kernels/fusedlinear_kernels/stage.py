@@ -1,4 +1,4 @@
-"""A pass that turns a layer's input and weights into aligned operands, so that the matmul's loop stays plain."""
+"""A pass that turns a layer's input and weights into aligned operands, to keep the matmul's loop plain."""
 
 import triton
 import triton.language as tl
@@ -27,8 +27,8 @@ def _store_pieces(target, tile, down, across, PADDED_K: tl.constexpr, ARITHMETIC
 @triton.jit(do_not_specialize=["rows"])
 def stage(
     call, weights, staged_x, staged_weights, rows: tl.int64, n, weight_strides,
-    K: tl.constexpr, PADDED_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ARITHMETIC: tl.constexpr,
-    PROLOGUE: tl.constexpr,
+    K: tl.constexpr, PADDED_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    ARITHMETIC: tl.constexpr, PROLOGUE: tl.constexpr,
 ):  # fmt: skip
     """A staged row is its pieces side by side, each padded with zeros to PADDED_K."""
     block = tl.program_id(0)

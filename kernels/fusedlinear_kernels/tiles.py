@@ -28,7 +28,7 @@ INFINITY_TO_ONE = tl.constexpr(0x40000000)  # the one bit in which they differ
 
 @triton.jit
 def columns(start, SIZE: tl.constexpr, stop, WHOLE: tl.constexpr):
-    """SIZE positions of an axis that ends at `stop`. WHOLE promises that all are inside, and saves the mask."""
+    """SIZE positions of an axis that ends at `stop`. WHOLE promises that all are inside: no mask."""
     start = tl.cast(start, tl.int64)
     positions = tl.arange(0, SIZE)
     if WHOLE:

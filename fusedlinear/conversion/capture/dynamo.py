@@ -292,7 +292,7 @@ def trace(
         compiled[module.meta["backend_id"]] = run = backend(module)
         return run
 
-    builtins: Any = function.__builtins__  # type: ignore[attr-defined]
+    builtins: Any = function.__builtins__  # type: ignore[attr-defined, unused-ignore]
     closure: Any = function.__closure__ or ()
     with _quietly(), _isolated(history), _supervised() as read:
         result = convert_frame.compile_frame(

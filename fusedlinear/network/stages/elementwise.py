@@ -107,7 +107,7 @@ FUNCTIONS: dict[str, Function] = {
     "logsigmoid": Function(F.logsigmoid, "logsigmoid({0})", 32),
     "softshrink": Function(F.softshrink, "{0} - minimum(maximum({0}, {1} * -1.0), {1})", 3),
     "hardshrink": Function(F.hardshrink, "tl.where(tl.abs({0}) <= {1}, 0.0, {0})", 3, jumps=True),
-    "threshold": Function(F.threshold, "tl.where({0} <= {1}, {2}, {0})", 2, F.threshold_, jumps=True),
+    "threshold": Function(F.threshold, "tl.where({0} <= {1}, {2}, {0})", 2, torch.threshold_, jumps=True),
     "prelu": Function(F.prelu, "tl.where({0} > 0, {0}, {0} * {1})", 3),
     "batch_norm": Function(
         _batch_norm, "({0} - {1}) * ({3} / sqrt({2} + {5})) + {4}", 2, None, (0, 0, 0, 1, 0)
@@ -157,7 +157,7 @@ class Elementwise(Op):
     @property
     def on_device(self) -> Function:
         if self.name == "pow" and self.arguments[1] in POWERS:
-            return POWERS[self.arguments[1]]  # type: ignore[index]
+            return POWERS[self.arguments[1]]
         return FUNCTIONS[self.name]
 
     def width(self, reads: Sequence[int], params: Sequence[tuple[int, ...]]) -> int:
@@ -189,10 +189,11 @@ def pointwise(name: str, *values: Any) -> Term | None:
         return None
     op = Elementwise(name, tuple(READ if each in reads else each for each in values))
     # Tensors that stages hold in another shape, such as sums without `keepdim`, are combined in that shape.
-    if all(isinstance(each, Operand) for each in reads):
-        layouts = {(each.held, each.shape) for each in reads if each.rank}
+    operands = [each for each in reads if isinstance(each, Operand)]
+    if len(operands) == len(reads):
+        layouts = {(each.held, each.shape) for each in operands if each.rank}
         if len(layouts) == 1 and (view := layouts.pop()[0]):
-            held = tuple(each.viewed(view) if each.rank else each for each in reads)
+            held = tuple(each.viewed(view) if each.rank else each for each in operands)
             return Term(op, held, axis=view.args[0], view=view)
     return Term(op, tuple(reads))
 

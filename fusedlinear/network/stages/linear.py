@@ -82,7 +82,7 @@ def _added_product(
     if layer := with_bias(product, input, result):
         return layer
     addend = input if input.dtype == result.dtype else cast(input, result.dtype)  # as autocast does
-    return addend and Term(Elementwise("add", (READ, READ)), (product, addend), axis=-1)
+    return None if addend is None else Term(Elementwise("add", (READ, READ)), (product, addend), axis=-1)
 
 
 def _einsum(result: Operand, equation: Any, *operands: Any) -> Term | None:

@@ -108,7 +108,7 @@ class ChainSource(Formulas):
         return self._streams[key], lanes
 
     def _collect(self, value: int, run: Run) -> None:
-        """Make a run by a loop, and keep its tiles. Registers have no index, so each turn moves them along by one."""
+        """Make a run by a loop, and keep its tiles. Registers have no index, so each turn shifts them."""
         stream, lanes = self._stream(value, run)
         size = self._step.streamed
         if not stream.collected:
