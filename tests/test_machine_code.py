@@ -33,7 +33,7 @@ MOST_SPILL_SHARE = 0.1
 
 
 def is_known_to_spill(gpu, case):
-    """The open faults that docs/architecture.md lists."""
+    """The open faults that docs/plans.md lists."""
     capability, triton_3_9 = GPUS[gpu][0], version("triton").startswith("3.9.")
     if capability == 90 and case.widths[1:3] == (256, 256) and case.activations[0].name == "sin":
         return True

@@ -12,7 +12,7 @@ from fusedlinear.integration.dispatch import record
 from fusedlinear.network import accuracy
 from support import ROOT, assert_within
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/interface.md"])
