@@ -2,6 +2,7 @@
 
 import math
 import random
+import zlib
 from typing import NamedTuple
 
 import torch
@@ -265,6 +266,15 @@ CHAIN_FORMS = {
     "scalar": ChainForm(
         ChainStep(rows=512, chunk=1, warps=4, arithmetic="scalar"), torch.float32, [1, 2, 3, 5], 37
     ),
+    "streamed scalar": ChainForm(
+        ChainStep(rows=256, chunk=1, warps=4, arithmetic="scalar", streamed=1),
+        torch.bfloat16,
+        [1, 2, 4, 6],
+        37,
+    ),
+    "collected": ChainForm(
+        ChainStep(rows=64, chunk=256, warps=4, streamed=64, stages=2), torch.float16, [3, 200, 256], 19
+    ),
     "rowwise": ChainForm(ChainStep(rows=32, chunk=128, warps=4, streamed=32), torch.float16, WIDE, 37),
 }
 
@@ -276,7 +286,7 @@ def random_call(form, seed, device):
         {"rows": (2, rows), "members": (2,)},
         {"rows": (2, rows), "axis": -2},
     ]
-    own_seed = seed * len(CHAIN_FORMS) + list(CHAIN_FORMS).index(form)
+    own_seed = zlib.crc32(f"{form} {seed}".encode())
     draft = RandomDraft(own_seed, widths, dtype=dtype, device=device, **layouts[seed % 4])
     network, tensors = draft.grown(8, layers=form != "rowwise")
     return step, network, list(map(in_nan_buffer, tensors)) if seed % 4 == 1 else tensors

@@ -34,9 +34,14 @@ def _derivatives(function, tensors, order):
 def _assert_derivatives_right(function, network, tensors, order):
     ours, peers = _derivatives(function, tensors, order), _derivatives(twin(network), tensors, order)
     exact = _derivatives(twin_in(network, f64), [each.double() for each in tensors], order)
+    _assert_as_close(ours, peers, exact, f32)
+
+
+def _assert_as_close(ours, peers, exact, dtype):
+    """A small gradient's error in torch may be tiny by chance, so a few roundings are allowed beside it."""
     for gradient, peer, right in zip(ours, peers, exact, strict=True):
         assert gradient.dtype == peer.dtype and gradient.shape == peer.shape
-        allowed = 4 * (peer - right).norm() + 16 * torch.finfo(f32).eps * right.norm()
+        allowed = 4 * (peer - right).norm() + 16 * torch.finfo(dtype).eps * right.norm()
         assert (gradient - right).norm() <= allowed
 
 
@@ -52,6 +57,20 @@ def test_gradients_are_right_to_any_order(kernels, seed, order):
 def test_gradients_of_other_layouts_are_right(kernels, layout):
     network, tensors = RandomDraft(0, [5, 8], device=kernels.device, **layout).grown(7)
     _assert_derivatives_right(lambda leaves: run_network(network, leaves), network, tensors, 2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_gradients_under_autocast_are_as_right_as_torchs(kernels, seed):
+    network, tensors = RandomDraft(seed, [5, 8, 20], rows=(70,), device=kernels.device).grown(7)
+    in_autocast = torch.autocast(kernels.device.type, torch.float16)
+    ours = _derivatives(in_autocast(partial(run_network, network)), tensors, 1)
+    peers = _derivatives(in_autocast(twin(network)), tensors, 1)
+    _assert_as_close(
+        ours,
+        peers,
+        _derivatives(twin_in(network, f64), [each.double() for each in tensors], 1),
+        torch.float16,
+    )
 
 
 def _chain(draft, x, widths, activation="tanh"):

@@ -7,7 +7,8 @@ import torch
 
 import fusedlinear as fl
 from fusedlinear.integration.dispatch import record, run_network
-from fusedlinear.network.twin import twin
+from fusedlinear.network.stages import Linear
+from fusedlinear.network.twin import twin, twin_in
 from fusedlinear.planning import planner, plans
 from fusedlinear.planning.layer_candidates import layer_steps
 from fusedlinear.planning.plans import ChainStep, LayerStep
@@ -16,7 +17,7 @@ from fusedlinear.runtime.forward import Builder
 from fusedlinear.runtime.problems import problem_of
 from fusedlinear.runtime.support import kernel_device
 from networks import CHAIN_FORMS, CONSTANT, Draft, RandomDraft, assert_right, in_nan_buffer, random_call
-from support import run_step
+from support import assert_within, run_step
 
 bf16, f16, f32, f64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 COMPILED_TOO = pytest.param(0, marks=pytest.mark.emulated)
@@ -205,6 +206,13 @@ def test_a_second_call_never_takes_the_first_ones_kernel_wrongly(kernels):
         assert_right(network, [x, condition, *params])
 
 
+def test_a_weight_may_follow_the_batch(kernels):
+    for rows in (7, 5):
+        draft = Draft((rows,), f16, kernels.device)
+        scores = draft.stage(Linear(), [draft.input(6)], [draft.input(6)])
+        assert_right(*draft.finish(draft.apply("softmax", scores)))
+
+
 @pytest.mark.parametrize("dtype", [bf16, f16], ids=str)
 @pytest.mark.parametrize("seed", range(4))
 def test_under_autocast_each_output_has_torchs_dtype(kernels, dtype, seed):
@@ -225,8 +233,7 @@ def test_dtypes_promote_as_in_torch(kernels):
     assert_right(*draft.finish(*outputs, draft.join(y, mask, draft.input(2, dtype=f32))))
 
 
-@pytest.mark.compiled
-@pytest.mark.emulated
+@pytest.mark.cuda  # the interpreter and the emulator divide exactly
 def test_a_whole_quotient_is_not_rounded_down(kernels):
     draft = Draft(device=kernels.device)
     x = draft.given(torch.arange(1.0, 129, device=kernels.device).view(2, 64))
@@ -359,3 +366,23 @@ def test_vmap_is_one_launch(kernels, launches, mapped):
     torch.testing.assert_close(ours, mapping(twin(network)))
     with fl.backend("torch"):  # what a retired kernel gives way to
         assert_right(calls[0].network, calls[0].tensors)
+
+
+@pytest.mark.launches_nothing
+def test_vmap_under_autocast_has_torchs_dtypes(kernels, monkeypatch):
+    monkeypatch.setattr(
+        "fusedlinear.integration.dispatch.refuse", lambda backend, reason: reason
+    )  # as by default
+    network, (x, *params) = _every_kind(Draft((3, 7), device=kernels.device))
+    with torch.autocast(kernels.device.type, f16):
+        ours = torch.vmap(lambda x: tuple(run_network(network, [x, *params])))(x)
+        torch.testing.assert_close(ours, torch.vmap(lambda x: twin(network)([x, *params]))(x))
+
+
+@pytest.mark.emulated
+def test_a_network_with_tf32_allowed_is_as_right_as_in_float16(kernels, tf32):
+    network, tensors = _every_kind(Draft((70,), device=kernels.device))
+    ours = run_step(ChainStep(rows=64, chunk=64, warps=4, arithmetic="tf32"), network, tensors)
+    exact, halved = twin_in(network, f64)(tensors), twin_in(network, f16)(tensors)
+    for y, peer, right in zip(ours, halved, exact, strict=True):
+        assert_within(y, peer.float(), right)

@@ -58,6 +58,7 @@ def has_plain_rows(network: Network, tensors: Sequence[Tensor]) -> bool:
             for at, each in enumerate(tensors[network.inputs :], network.inputs)
         )
         and all(stage.op != Linear(stacked=True) for stage in network.stages)
+        and all(at >= network.inputs for stage in network.stages for at in stage.params)
     )
 
 

@@ -141,7 +141,17 @@ def forward_route(
     else:
         small = stand_ins.small_problem(problem, _check_rows(step.rows), narrow=False)
     # Networks that differ only in their numbers share a kernel, and so a verdict.
-    variant = (runner.source, small.layouts, small.widths, small.dtypes, small.shape, step, facts, device)
+    variant = (
+        runner.source,
+        small.layouts,
+        small.widths,
+        small.dtypes,
+        small.shape,
+        small.order,
+        step,
+        facts,
+        device,
+    )
     check = partial(_check_forward, small, step, facts, device)
     return _guarded(runner, fallback, check, describe_step(problem, step), facts, device, variant)
 
