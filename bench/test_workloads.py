@@ -5,11 +5,11 @@ from __future__ import annotations
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from fusedlinear.integration import dispatch
+from fusedlinear.measuring.devices import Cpu
 from fusedlinear.runtime.settings import state
 from fusedlinear_bench import contenders
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.checking import Reference
-from fusedlinear_bench.devices import Cpu
 from fusedlinear_bench.measure import conditions, served, warm_up
 from fusedlinear_bench.workload import build
 

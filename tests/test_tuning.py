@@ -32,7 +32,7 @@ pytestmark = pytest.mark.kernels
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEDLINEAR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(tuning, "ROUNDS", 1)
+    monkeypatch.setattr("fusedlinear.measuring.timing.FEWEST_SAMPLES", 2)
 
 
 class Clock:
@@ -187,7 +187,7 @@ def test_a_network_with_no_product_and_a_mask_for_a_result_is_tuned(kernels, mon
     (winner,) = fl.tune(lambda: run_network(network, tensors), clock=clock)
     assert (winner.problem, winner.seconds) == ("rowwise 8 bool, 40 rows", 0.5)
     mask = tensors[0] > 0
-    assert tuning._fault(~mask, mask, mask, mask) == "320 of its truth values are wrong"
+    assert tuning._fault(~mask, mask, mask, mask) == "320 of its 320 discrete values are wrong"
 
 
 def test_a_winner_is_served_as_it_was_timed_even_if_it_spills(kernels, monkeypatch):

@@ -21,14 +21,16 @@ import torch
 
 import fusedlinear as fl
 from fusedlinear.integration import dispatch
+from fusedlinear.measuring import timing
+from fusedlinear.measuring.devices import Call, Cpu
+from fusedlinear.measuring.graphs import graph_seconds
 from fusedlinear.network.twin import twin
 from fusedlinear.planning import planner
 from fusedlinear.planning.plans import describe
-from fusedlinear.timing import graph_seconds
 from fusedlinear.tuning import search as tuning
-from fusedlinear_bench import ahead, contenders, suites, timing, workload
+from fusedlinear_bench import ahead, contenders, suites, workload
 from fusedlinear_bench.cases import Case
-from fusedlinear_bench.devices import Cpu, open_device
+from fusedlinear_bench.devices import open_device
 from fusedlinear_bench.files import replace_file
 
 FORMAT = 1
@@ -42,7 +44,7 @@ def audit(task: tuning.Task, device: Cpu) -> dict[str, Any]:
     """The wall time of each right plan, and of the whole public call and of eager."""
     problem, network = task.problem, task.problem.network
     plans = {plan: partial(route.run, task.tensors) for plan, route in tuning.right_plans(task)}
-    calls: dict[Any, workload.Call] = {
+    calls: dict[Any, Call] = {
         **plans,
         "fused": partial(dispatch.run_network, network, task.tensors),
         "eager": partial(twin(network), task.tensors),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import EllipsisType
 from typing import NamedTuple
@@ -12,12 +12,21 @@ import torch
 from torch import Tensor, nn
 
 from fusedlinear.accuracy import magnitude, violation
-from fusedlinear_bench.workload import Call, Workload, copied, random_inputs, tensors
+from fusedlinear.measuring.checking import (
+    PEER_SLACK,
+    STEADY_ELEMENTS,
+    far_off,
+    flat,
+    norm,
+    relative_error,
+    rms,
+)
+from fusedlinear.measuring.devices import Call
+from fusedlinear_bench.workload import Workload, copied, random_inputs, tensors
 
 SAMPLE_ROWS, EDGE_ROWS = 512, 32
-STEADY_ELEMENTS, MOST_EXTRA_BATCHES = 256, 32  # torch's worst error over a handful of elements is luck
+MOST_EXTRA_BATCHES = 32
 JUMP_NUDGE, JUMP = 1e-5, 1e-2  # a value that moves by JUMP under such a nudge sits on a step
-PEER_SLACK = 4  # peers promise nothing, and only one that is far off is marked
 
 
 class Result(NamedTuple):
@@ -29,24 +38,6 @@ class Verdict(NamedTuple):
     error: float | None  # the error's norm over the exact result's
     gradient_error: float | None
     fault: str | None
-
-
-def _flat(values: Sequence[Tensor]) -> Tensor:
-    return torch.cat([value.detach().flatten() for value in values])
-
-
-def _norm(value: Tensor) -> float:
-    return float(value.double().norm())
-
-
-def _rms(value: Tensor) -> float:
-    return _norm(value) / math.sqrt(max(1, value.numel()))
-
-
-def _relative(value: Tensor, exact: Tensor) -> float | None:
-    finite = exact.isfinite()
-    error = _norm((value.double() - exact)[finite]) / (_norm(exact[finite]) or 1.0)
-    return error if math.isfinite(error) else None
 
 
 def _double(x: Tensor) -> Tensor:
@@ -91,8 +82,8 @@ class Reference:
         if shapes[0] != shapes[1] or output.dtype != self.eager.output.dtype:
             return Verdict(None, None, "its shape or dtype differs from eager's")
         fault = self._output_fault(output, ours) or self._gradient_fault(gradients, 1 if ours else PEER_SLACK)
-        gradient_error = _relative(_flat(gradients), _flat(self.exact.gradients)) if gradients else None
-        return Verdict(_relative(output, self.exact.output), gradient_error, fault)
+        gradient_error = relative_error(flat(gradients), flat(self.exact.gradients)) if gradients else None
+        return Verdict(relative_error(output, self.exact.output), gradient_error, fault)
 
     def _output_fault(self, output: Tensor, ours: bool) -> str | None:
         eager = torch.cat([self.eager.output[self.judged], self.extra_eager])
@@ -101,20 +92,13 @@ class Reference:
         if ours and output.dtype != torch.float64:  # there eager is the reference, with no error to go by
             sizes = torch.cat([self.magnitude[self.judged], torch.zeros_like(self.extra_exact)])
             return violation(output, eager, exact, sizes)
-        finite = eager.isfinite() & exact.isfinite()
-        if not finite.any():
-            return None
-        worst, eagers = (float((value - exact)[finite].abs().max()) for value in (output, eager))
-        allowed = PEER_SLACK * eagers + math.sqrt(torch.finfo(output.dtype).eps) * _rms(exact[finite])
-        return (
-            None if worst <= allowed else f"an element is off by {worst:.3g}, eager's worst by {eagers:.3g}"
-        )
+        return far_off(output, eager, exact, torch.finfo(output.dtype).eps)
 
     def _gradient_fault(self, gradients: list[Tensor], slack: float) -> str | None:
         for name, gradient, exact, allowed in zip(
             self._trained(), gradients, self.exact.gradients, self.allowances, strict=False
         ):
-            error = _norm(gradient - exact)
+            error = norm(gradient - exact)
             if math.isfinite(allowed) and not error <= slack * allowed:
                 return f"the gradient of {name} is off by {error:.3g}, where {slack * allowed:.3g} is allowed"
         return None
@@ -129,24 +113,24 @@ class Reference:
         """
         dtype = self.eager.output.dtype
         nudge = max(
-            2 * (_relative(self.eager.output, self.exact.output) or 0),
+            2 * (relative_error(self.eager.output, self.exact.output) or 0),
             torch.finfo(dtype).eps,
             32 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps,
         )
-        typical = _rms(_flat(self.exact.gradients))  # a gradient of few elements may cancel to nearly nothing
+        typical = rms(flat(self.exact.gradients))  # a gradient of few elements may cancel to nearly nothing
         runs = (self.exact, self.eager, self._nudged(nudge), self._nudged(-nudge))
         return [
-            2 * _norm(eager - exact)
-            + _norm(up - exact)
-            + _norm(down - exact)
-            + nudge * max(_norm(exact), typical * math.sqrt(exact.numel()))
+            2 * norm(eager - exact)
+            + norm(up - exact)
+            + norm(down - exact)
+            + nudge * max(norm(exact), typical * math.sqrt(exact.numel()))
             for exact, eager, up, down in zip(*(run.gradients for run in runs), strict=True)
         ]
 
     def _magnitude(self) -> Tensor:
         case, model = self.workload.case, self.double.model
         if case.model or (case.gated and len(case.widths) > 2):  # no one call describes these
-            return torch.full_like(self.exact.output, _rms(self.exact.output.nan_to_num(0, 0, 0)))
+            return torch.full_like(self.exact.output, rms(self.exact.output.nan_to_num(0, 0, 0)))
         return magnitude(case.spec, self.double.inputs[0], list(model.parameters())).flatten()
 
     @torch.no_grad()
@@ -157,7 +141,7 @@ class Reference:
             inputs = random_inputs(self.workload.case, self.workload.inputs[0].device)
             eager += tensors(self.workload.model(*inputs))
             exact += tensors(self.double.model(*map(_double, inputs)))
-        return _flat(eager), _flat(exact)
+        return flat(eager), flat(exact)
 
     def _nudged(self, nudge: float) -> Result:
         """The float64 result with every layer's sums raised by `nudge` times their typical size."""
@@ -178,7 +162,7 @@ class Reference:
     def _result(self, call: Call, rows: Tensor | EllipsisType) -> Result:
         outputs, gradients = call() if self.workload.case.train else (call(), ())
         return Result(
-            _flat([y[rows] for y in tensors(outputs)]),
+            flat([y[rows] for y in tensors(outputs)]),
             [
                 torch.zeros_like(parameter) if gradient is None else gradient.clone()
                 for gradient, parameter in zip(gradients, self._trained().values(), strict=False)

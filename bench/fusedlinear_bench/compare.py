@@ -8,10 +8,11 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.text import Text
 
+from fusedlinear.measuring.units import duration, size
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.contenders import OURS
 from fusedlinear_bench.errors import UsageError
-from fusedlinear_bench.report import duration, size, table
+from fusedlinear_bench.report import table
 from fusedlinear_bench.results import CLOCKS, OK, Results, Row
 
 MEMORY_NOISE = 2**16  # bytes; allocators round

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fusedlinear as fl
+from fusedlinear.measuring.devices import Call, Cpu, Cuda
 from fusedlinear.runtime.private import addmm_activation
 from fusedlinear_bench.cases import Case
-from fusedlinear_bench.devices import Cpu, Cuda
-from fusedlinear_bench.workload import Call, Gated, Workload, copied
+from fusedlinear_bench.workload import Gated, Workload, copied
 
 OUR_NAMES = OURS, OURS_CAPTURED = "fused", "fused-graph"
 CAPTURED = ("graph", OURS_CAPTURED)

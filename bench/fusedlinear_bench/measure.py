@@ -4,43 +4,39 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
 
 import fusedlinear as fl
 from fusedlinear.integration import dispatch
+from fusedlinear.measuring.devices import Call, Cpu, Cuda
+from fusedlinear.measuring.failures import on_failure
+from fusedlinear.measuring.timing import Timer, interleave, loop_seconds, wall_timer
 from fusedlinear_bench import contenders
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.checking import Reference
 from fusedlinear_bench.contenders import CAPTURED, COMPILED, OUR_NAMES, OURS, OURS_CAPTURED, REPLAYED
-from fusedlinear_bench.devices import Cpu, Cuda
 from fusedlinear_bench.errors import describe
 from fusedlinear_bench.results import FAILED, OK, OUT_OF_MEMORY, SKIPPED, WRONG, Entry, Row
-from fusedlinear_bench.timing import Timer, interleave, loop_seconds, wall_timer
-from fusedlinear_bench.workload import Call, Workload, build, bytes_needed, nbytes, tensors
+from fusedlinear_bench.workload import Workload, build, bytes_needed, nbytes, tensors
 
 WARM_BYTES = 2**20  # operands this small are a latency problem, and stay in cache in real use too
 GRAPH_SECONDS, MOST_GRAPH_CALLS = 2e-3, 100  # enough work in a graph to drown the cost of its launch
 CUDA_GRAPH_WARMUPS = 2  # Inductor records its graph on the second call and replays it from the third
 
 
-@contextmanager
-def marking(record: Entry | Row) -> Iterator[None]:
+def marking(record: Entry | Row) -> AbstractContextManager[None]:
     """Turn an exception into a mark on `record`, so that the sweep goes on."""
-    try:
-        yield
-    except Exception as error:
-        cause = error.__context__
-        while cause and not isinstance(cause, KeyboardInterrupt):
-            cause = cause.__context__
-        if cause:  # an interrupted capture or compile fails in its clean-up, through no fault of its own
-            raise cause from None
+
+    def mark(error: Exception) -> None:
         exhausted = isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(
             words in str(error) for words in ("can't allocate memory", "not enough memory", "out of memory")
         )
         record.status, record.note = OUT_OF_MEMORY if exhausted else FAILED, describe(error)
+
+    return on_failure(mark)
 
 
 @contextmanager

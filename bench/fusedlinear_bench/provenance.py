@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import fusedlinear
-from fusedlinear_bench.devices import Cpu, processor
+from fusedlinear.measuring.devices import Cpu, processor
 from fusedlinear_bench.results import Machine
 
 

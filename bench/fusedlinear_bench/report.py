@@ -7,33 +7,19 @@ from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
-from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from fusedlinear.measuring.timing import Timing
+from fusedlinear.measuring.units import ABSENT, duration, number, size
 from fusedlinear_bench.contenders import OUR_NAMES, OURS
-from fusedlinear_bench.results import OK, OUT_OF_MEMORY, SKIPPED, Results, Row, Timing
+from fusedlinear_bench.results import OK, OUT_OF_MEMORY, SKIPPED, Results, Row
 from fusedlinear_bench.scoring import is_loss, mean_outcomes, summarise
 
 MOST_TABLE_ROWS = 500
 NOISY = 0.25
 GAP, WRAP_AT = 2, 26  # characters between columns, and in a workload before it may wrap
 RIVAL_NAMES = {"eager": "eager", "best": "best peer", "graph": "graph"}
-ABSENT = "-"
-
-
-def number(value: float | None) -> str:
-    """Three digits, with no exponent for ordinary sizes."""
-    return ABSENT if value is None else f"{value:.0f}" if value >= 999.5 else f"{value:.3g}"
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ABSENT
-    unit, scale = next(
-        (pair for pair in (("s", 1), ("ms", 1e-3)) if seconds >= 0.9995 * pair[1]), ("us", 1e-6)
-    )
-    return f"{number(seconds / scale)} {unit}"
 
 
 def row_count(rows: int) -> str:
@@ -43,10 +29,6 @@ def row_count(rows: int) -> str:
 def mark(row: Row) -> str:
     """A failed row's status, short enough for a cell."""
     return "OOM" if row.status == OUT_OF_MEMORY else row.status
-
-
-def size(count: int | None) -> str:
-    return ABSENT if count is None else f"{count} B" if count < 1000 else decimal(count)
 
 
 def _small(value: float | None) -> str:

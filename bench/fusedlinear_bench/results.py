@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fusedlinear.measuring.timing import Timing
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.errors import UsageError
 from fusedlinear_bench.files import replace_file
@@ -18,18 +19,6 @@ FORMAT, VERSION = "fusedlinear-bench", 1
 FILE_NAME = "results.json"
 CLOCKS = ("wall", "device")
 OK, SKIPPED, WRONG, FAILED, OUT_OF_MEMORY = "ok", "skipped", "wrong", "failed", "out of memory"
-
-
-@dataclass
-class Timing:
-    median: float  # seconds per call
-    spread: float  # the interquartile range over the median
-    samples: int
-    calls: int  # in one sample
-
-    def __post_init__(self) -> None:
-        if not self.median > 0:
-            raise ValueError(f"a median is {self.median}; expected a positive time")
 
 
 @dataclass

@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fusedlinear.measuring.devices import Cpu
 from fusedlinear_bench.contenders import OURS, OURS_CAPTURED, RIVALS, lineup, unfit
-from fusedlinear_bench.devices import Cpu
 from fusedlinear_bench.results import CLOCKS, OK, Outcome, Row
 from fusedlinear_bench.suites import MEAN_TARGETS, TARGETS, Target, suite
 

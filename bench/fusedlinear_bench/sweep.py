@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from fusedlinear.measuring.devices import Cpu
 from fusedlinear_bench import ahead, provenance
 from fusedlinear_bench.cases import Case
+from fusedlinear_bench.ceilings import copy_bandwidth, matmul_rate
 from fusedlinear_bench.contenders import COMPILED, OURS, unfit
-from fusedlinear_bench.devices import Cpu
 from fusedlinear_bench.errors import describe
 from fusedlinear_bench.measure import first_call, marking, measure
 from fusedlinear_bench.results import OK, WRONG, Entry, Results, Row, save
 from fusedlinear_bench.scoring import score, summarise
-from fusedlinear_bench.timing import copy_bandwidth, matmul_rate
 
 # The file is rewritten after every row until that takes this long, then for at most this share of the time.
 SLOW_SAVE_SECONDS, SAVING_SHARE = 0.1, 0.05

@@ -17,10 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fusedlinear.activations import IDENTITY, Activation
+from fusedlinear.measuring.devices import Call
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.research_models import MODELS
-
-Call = Callable[[], Any]
 
 
 class Gated(nn.Module):

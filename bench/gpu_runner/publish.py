@@ -11,11 +11,11 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from fusedlinear.measuring.units import duration
 from fusedlinear_bench import results as stored
 from fusedlinear_bench.contenders import COMPILED, OURS
 from fusedlinear_bench.errors import UsageError
 from fusedlinear_bench.files import replace_file
-from fusedlinear_bench.report import duration
 from gpu_runner import ROOT, archive
 from gpu_runner.stages import PROBE, STAGES, Benchmark
 

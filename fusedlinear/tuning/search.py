@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,9 @@ from torch import Tensor
 from fusedlinear.integration import dispatch
 from fusedlinear.integration.owner import module_of
 from fusedlinear.integration.preserve import preserved
+from fusedlinear.measuring.checking import flipped
+from fusedlinear.measuring.devices import timing_device
+from fusedlinear.measuring.timing import interleave, wall_timer
 from fusedlinear.network import accuracy
 from fusedlinear.network.twin import twin, twin_in
 from fusedlinear.planning import planner
@@ -29,13 +31,11 @@ from fusedlinear.runtime.private import transformed
 from fusedlinear.runtime.problems import ScatteredRows, Unfit, problem_of
 from fusedlinear.runtime.settings import state, warn_once
 from fusedlinear.runtime.support import kernel_device
+from fusedlinear.runtime.triton.random_tensors import Random
 from fusedlinear.tuning import winners
 
-ROUNDS = 5
-SAMPLE_SECONDS = 0.005
-MOST_CALLS = 200  # in a sample
+SECONDS = 0.03  # spent timing each plan
 CHECKED_ROWS = 256  # at each end of a result
-MOST_FLIPPED = 0.01  # of a comparison's results, beyond torch's: those near a tie flip by rounding alone
 MARGIN = 0.98  # a plan must beat the planner's pick by more than the noise of its timing
 
 
@@ -118,25 +118,18 @@ def tasks(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> list[Task
     return list(collector.tasks.values())
 
 
-def _random_like(tensor: Tensor, scale: float, generator: torch.Generator) -> Tensor:
-    """With the same strides and alignment. The user's own values may be all zeros, and prove nothing."""
-    offset = tensor.data_ptr() % 16 // tensor.element_size()
-    extent = (
-        1 + offset + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    )
-    values = torch.randn(extent, generator=generator, device=tensor.device, dtype=tensor.dtype)
-    return values.mul_(scale).as_strided(tensor.shape, tensor.stride(), offset)
-
-
 def _random_tensors(task: Task) -> list[Tensor]:
-    """Random inputs, weights and biases. Other tensors, such as a variance, keep the model's own values."""
-    generator, tensors = torch.Generator(task.device).manual_seed(0), list(task.tensors)
+    """Random inputs, weights and biases, because the user's own may be all zeros and prove nothing.
+
+    Other tensors, such as a variance, keep the model's values.
+    """
+    random, tensors = Random(task.device), list(task.tensors)
     scales = dict.fromkeys(range(task.problem.network.inputs), 1.0)
     for each in task.problem.products:
         scales |= {at: each.inputs**-0.5 for at in (each.weight, each.bias) if at is not None}
     for at, scale in scales.items():
         if tensors[at].is_floating_point() and not task.problem.is_number(at):
-            tensors[at] = _random_like(tensors[at], scale, generator)
+            tensors[at] = random.like(tensors[at], scale)
     return tensors
 
 
@@ -149,10 +142,9 @@ def _ends(task: Task, tensor: Tensor) -> Tensor:
 
 
 def _fault(ours: Tensor, peer: Tensor, exact: Tensor, magnitude: Tensor) -> str | None:
-    if peer.dtype != torch.bool:
-        return accuracy.violation(ours, peer, exact, magnitude)
-    wrong, allowed = int((ours != exact).sum()), 2 * int((peer != exact).sum()) + 1
-    return f"{wrong} of its truth values are wrong" if wrong > allowed + MOST_FLIPPED * ours.numel() else None
+    if peer.dtype == torch.bool:
+        return flipped(ours, peer, exact)
+    return accuracy.violation(ours, peer, exact, magnitude)
 
 
 def right_plans(task: Task) -> Iterator[tuple[Plan, routes.Route]]:
@@ -185,35 +177,19 @@ def right_plans(task: Task) -> Iterator[tuple[Plan, routes.Route]]:
             warn_once(f"tune leaves out {describe(problem, plan)} for {task}: {fault}")
 
 
-def wall_seconds(
-    call: Callable[[], object], calls: int, device: torch.device, clock: Callable[[], float]
-) -> float:
-    wait = partial(torch.get_device_module(device).synchronize, device)
-    wait()
-    start = clock()
-    for _ in range(calls):
-        call()
-    wait()
-    return (clock() - start) / calls
-
-
-def _search(task: Task, clock: Callable[[], float]) -> Winner:
-    found = dict(right_plans(task))
-    calls = {plan: partial(route.run, task.tensors) for plan, route in found.items()}
-    samples: dict[Plan, list[float]] = {plan: [] for plan in calls}
+def fastest(task: Task, clock: Callable[[], float]) -> tuple[Plan, Winner]:
+    """Time the task's right plans against each other."""
+    found, device = dict(right_plans(task)), timing_device(task.device, clock)
     with task.conditions():
-        first = {plan: wall_seconds(call, 1, task.device, clock) for plan, call in calls.items()}
-        count = max(1, int(SAMPLE_SECONDS / max(min(first.values()), SAMPLE_SECONDS / MOST_CALLS)))
-        for _ in range(ROUNDS):  # in turn, so that drift falls on all alike
-            for plan, call in calls.items():
-                samples[plan].append(wall_seconds(call, count, task.device, clock))
-    seconds = {plan: statistics.median(values) for plan, values in samples.items()}
+        timers = {
+            plan: wall_timer(partial(route.run, task.tensors), device, SECONDS)
+            for plan, route in found.items()
+        }
+        seconds = {plan: timing.median for plan, timing in interleave(timers, SECONDS).items()}
 
     default, on_torch = planner.plan(task.problem, task.facts), planner.torch_plan(task.problem)
     best = min(seconds, key=lambda plan: seconds[plan] * (MARGIN if plan in (default, on_torch) else 1))
-    winners.keep(task.problem, task.facts, best)
-    routes.forget()
-    return Winner(str(task), found[best].describe()[1], seconds[best], seconds[on_torch])
+    return best, Winner(str(task), found[best].describe()[1], seconds[best], seconds[on_torch])
 
 
 @preserved(None)  # the progress bar draws from Python's random module
@@ -234,7 +210,10 @@ def tune(
         console.print("fusedlinear: nothing to tune, because no fused layer of this model ran on a GPU")
         return []
     for task in track(todo, "Tuning", console=console, transient=True):
-        found.append(winner := _search(task, clock))
+        plan, winner = fastest(task, clock)
+        winners.keep(task.problem, task.facts, plan)
+        routes.forget()
+        found.append(winner)
         times = f"{winner.seconds * 1e6:.1f} µs, torch {winner.torch_seconds * 1e6:.1f} µs"
         console.print(f"{winner.problem}: {winner.plan} ({times}, on {task.facts.name})")
     return found

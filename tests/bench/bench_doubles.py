@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from fusedlinear_bench.devices import Cpu, Cuda
-from fusedlinear_bench.workload import Call
+from fusedlinear.measuring.devices import Call, Cpu, Cuda
 
 
 class Clock:

@@ -7,14 +7,14 @@ import torch
 from bench_doubles import PretendGpu, SteadyCpu
 
 from fusedlinear.activations import TABLE
+from fusedlinear.measuring.devices import Cuda
+from fusedlinear.measuring.timing import Timer, Timing, interleave, wall_timer
 from fusedlinear_bench import contenders, suites
 from fusedlinear_bench.cases import Case
 from fusedlinear_bench.checking import Reference
-from fusedlinear_bench.devices import Cuda
 from fusedlinear_bench.measure import conditions, measure, rotation
-from fusedlinear_bench.results import Entry, Row, Timing
+from fusedlinear_bench.results import Entry, Row
 from fusedlinear_bench.scoring import mean_outcomes, score, summarise
-from fusedlinear_bench.timing import Timer, interleave, wall_timer
 from fusedlinear_bench.workload import build, bytes_needed
 
 CPU = torch.device("cpu")

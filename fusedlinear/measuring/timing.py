@@ -1,24 +1,33 @@
-"""Interleaved samples, and the machine's two ceilings."""
+"""Time several calls against each other, in interleaved samples."""
 
 from __future__ import annotations
 
 import math
 import statistics
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-import torch
-
-from fusedlinear_bench.devices import Cpu
-from fusedlinear_bench.results import Timing
-from fusedlinear_bench.workload import Call
+from fusedlinear.measuring.devices import Call, Cpu
 
 FEWEST_SAMPLES, MOST_SAMPLES = 5, 15
-CEILING_SECONDS = 0.1
-LONG_PRODUCT = 0.01  # seconds; a larger matrix product would be no faster per operation
 
 Key = TypeVar("Key")
+
+
+@dataclass
+class Timing:
+    """The harness stores these fields in results.json."""
+
+    median: float  # seconds per call
+    spread: float  # the interquartile range over the median
+    samples: int
+    calls: int  # in one sample
+
+    def __post_init__(self) -> None:
+        if not self.median > 0:
+            raise ValueError(f"a median is {self.median}; expected a positive time")
 
 
 class Timer(NamedTuple):
@@ -65,27 +74,3 @@ def interleave(timers: Mapping[Key, Timer], seconds: float) -> dict[Key, Timing]
         low, median, high = statistics.quantiles(values, n=4, method="inclusive")
         timings[key] = Timing(median, (high - low) / median, len(values), timers[key].calls)
     return timings
-
-
-def _fastest(call: Call, device: Cpu) -> float:
-    call()
-    timer = wall_timer(call, device, CEILING_SECONDS)
-    return min(timer.sample() for _ in range(FEWEST_SAMPLES))
-
-
-def copy_bandwidth(device: Cpu) -> float:
-    """Bytes read plus bytes written per second, in a large copy."""
-    source = torch.rand(device.copy_bytes // 4, device=device.device)
-    return 2 * source.nbytes / _fastest(partial(torch.empty_like(source).copy_, source), device)
-
-
-def matmul_rate(device: Cpu, dtype: str) -> float:
-    """Operations per second in torch's best square matrix product."""
-    best = 0.0
-    for size in (256, 512, 1024, 2048, 4096, 8192):
-        a, b, out = torch.randn(3, size, size, device=device.device, dtype=getattr(torch, dtype))
-        seconds = _fastest(partial(torch.mm, a, b.T, out=out), device)
-        best = max(best, 2 * size**3 / seconds)
-        if seconds > LONG_PRODUCT:
-            break
-    return best

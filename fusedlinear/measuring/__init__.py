@@ -1,0 +1,1 @@
+"""Timing and checking, shared by `tune`, `benchmark` and the fusedlinear-bench command."""
