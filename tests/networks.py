@@ -181,7 +181,8 @@ class RandomDraft(Draft):
 
     def _encoded(self, x):
         few = self.slice(x, 0, min(x.width, 3))
-        angles = self.outer(few, self._random.choice([self.features(4), few]))
+        # The sine of an unbounded square would magnify one rounding, ours or torch's, beyond all the others.
+        angles = self.outer(few, self._random.choice([self.features(4), self.apply("softsign", few)]))
         return self.join(
             few, self.apply("sin", angles, 1.0), self.apply("cos", angles), self.apply("sin", few, 3.0)
         )
