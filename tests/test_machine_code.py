@@ -68,7 +68,12 @@ def faults(gpu, case, found):
     for kernel in found["kernels"]:
         yield from (f"{kernel['name']} {fault}" for fault in kernel_faults(gpu, kernel))
     opcodes = {opcode for kernel in found["kernels"] for opcode in kernel["opcodes"]}
-    if (case.dtype in ("float16", "bfloat16") or "split " in found["plan"]) and case.rows >= 64:
+    is_narrow = "scalar" in found["plan"] and max(case.widths) <= 32  # tensor cores would multiply padding
+    if (
+        (case.dtype in ("float16", "bfloat16") or "split " in found["plan"])
+        and case.rows >= 64
+        and not is_narrow
+    ):
         short = "tiled 32x" in found["plan"]  # a small problem, in tiles shorter than a warpgroup's
         wanted = "HMMA" if short else {90: "HGMMA", 100: "UTCHMMA"}.get(capability, "HMMA")
         if wanted not in opcodes:

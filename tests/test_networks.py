@@ -306,6 +306,18 @@ def test_what_kernels_would_compute_otherwise_is_left_to_torch(kernels):
             run_network(*call)
 
 
+def test_a_mask_times_a_number_follows_the_default_dtype(kernels):
+    draft = Draft(device=kernels.device)
+    mask = draft.apply("gt", draft.linear(draft.input(8), 8), 0.0)
+    call = draft.finish(draft.apply("mul", mask, 0.5))
+    assert run_network(*call)[0].dtype == torch.float32
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert run_network(*call)[0].dtype == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def _torch_operations(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call()

@@ -112,9 +112,9 @@ class _Operand(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _tried_dtype(
-    op: Op, reads: tuple[_Operand, ...], params: tuple[_Operand, ...], device: torch.device, autocast: object
+    op: Op, reads: tuple[_Operand, ...], params: tuple[_Operand, ...], device: torch.device, modes: object
 ) -> torch.dtype:
-    """By trying torch's own operation on a few elements. `autocast` is here as a part of the cache's key."""
+    """By trying torch's own operation on a few elements. `modes` is here as a part of the cache's key."""
     width = 2 if isinstance(op, Reduce) else 1  # a variance of one element would warn
     shapes: list[Shape] = [(2, width) if each.has_axes else () for each in reads] + [(width,)] * len(params)
     if isinstance(op, Linear):
@@ -134,7 +134,7 @@ def _result_dtype(
     if isinstance(op, Slice) or (isinstance(op, Linear) and is_uniform and not autocast):
         return dtype  # which spares the usual call a product on the GPU
     try:
-        dtype = _tried_dtype(op, reads, params, device, autocast)
+        dtype = _tried_dtype(op, reads, params, device, (autocast, torch.get_default_dtype()))
     except RuntimeError as error:
         raise Unfit(f"the dtypes do not fit its {op} stage") from error
     if dtype == torch.bool and isinstance(op, Elementwise) and op.name in SUMS:

@@ -96,6 +96,7 @@ def lookup(
         x.is_neg(),
         inputs > 1 and tuple([_kind_of_input(each, shape[:-1]) for each in tensors[1:inputs]]),
         cuda_matmul_precision(),
+        torch.get_default_dtype(),  # that of a mask times a number
         any_autocast() and autocast_dtype(x.device),
         *map(Tensor.data_ptr, params),
     )
