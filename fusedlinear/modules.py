@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,8 @@ from fusedlinear.integration import scripting
 from fusedlinear.integration.dispatch import run
 from fusedlinear.network.chain import Chain
 from fusedlinear.runtime.private import is_untouched, linear_parameters, own_parameters
+
+M = TypeVar("M", bound="_HasActivations")
 
 
 def _check_width(argument: str, width: object) -> None:
@@ -45,7 +47,31 @@ def _scriptable(activation: object) -> Any:
     return scripting.scriptable(activation)
 
 
-class FusedLinear(nn.Module):
+class _HasActivations(nn.Module):
+    """Tools such as captum's DeepLift hook activation modules through `apply`. Named ones have none."""
+
+    _hooked = cast(tuple[Any, ...], ())  # the activations, with a module in the place of each named one
+
+    def _own_activations(self) -> Sequence[custom.AnyActivation]:
+        raise NotImplementedError
+
+    def _is_hooked(self) -> bool:
+        return not all(is_untouched(each) for each in self._hooked if isinstance(each, nn.Module))
+
+    def apply(self: M, fn: Callable[[nn.Module], None]) -> M:
+        """Also shows `fn` a module for each named activation. Those are called while one has a hook."""
+        own = self._own_activations()
+        shown = self._hooked if self._is_hooked() else tuple(custom.as_module(each) or each for each in own)
+        for activation, module in zip(own, shown, strict=True):
+            if module is not activation:
+                fn(module)
+        self._hooked = shown
+        if not self._is_hooked():
+            del self._hooked
+        return super().apply(fn)  # type: ignore[misc]
+
+
+class FusedLinear(_HasActivations):
     """nn.Linear and an activation, with nn.Linear's parameters, initial values and state_dict keys.
 
     It is not a subclass of nn.Linear: LoRA and quantisation tools would add their term after the
@@ -80,7 +106,12 @@ class FusedLinear(nn.Module):
         if torch.jit.is_scripting():
             return scripting.activate(F.linear(input, self.weight, self.bias), self._script_activation)
         else:  # TorchScript compiles whatever follows an `if`, but not a branch that it cannot take
+            if self._hooked and self._is_hooked():
+                return custom.activate(self._hooked[0], linear(input, *own_parameters(self)))
             return linear(input, *own_parameters(self), self.activation)
+
+    def _own_activations(self) -> Sequence[custom.AnyActivation]:
+        return (self.activation,)
 
     def __prepare_scriptable__(self) -> FusedLinear:
         self._script_activation = _scriptable(self.activation)
@@ -90,7 +121,7 @@ class FusedLinear(nn.Module):
         return f"{nn.Linear.extra_repr(self)}, activation={_name(self.activation)}"  # type: ignore[arg-type]
 
 
-class FusedMLP(nn.Module):
+class FusedMLP(_HasActivations):
     """An MLP with the initial values and state_dict keys of `nn.Sequential(Linear, Act, Linear, ...)`.
 
     `widths` runs from input to output. If a layer has been hooked or wrapped, the layers run one by one.
@@ -144,7 +175,16 @@ class FusedMLP(nn.Module):
         else:
             return self._run(input)
 
+    def _own_activations(self) -> Sequence[custom.AnyActivation]:
+        """A child may have been replaced, as it is in each replica of nn.DataParallel."""
+        return [
+            getattr(self, str(2 * index + 1)) if isinstance(each, nn.Module) else each
+            for index, each in enumerate(self.activations)
+        ]
+
     def _run(self, x: Tensor) -> Tensor:
+        if self._hooked and self._is_hooked():
+            return self._run_one_by_one(x, self._hooked)
         if self._has_callables:
             return self._run_with_callables(x)
         found = linear_parameters(self)
@@ -155,12 +195,7 @@ class FusedMLP(nn.Module):
     def _run_with_callables(self, x: Tensor) -> Tensor:
         if (y := custom.run_again(self, x)) is not None:
             return y
-        # A child may have been replaced, as it is in each replica of nn.DataParallel.
-        activations = [
-            getattr(self, str(2 * index + 1)) if isinstance(each, nn.Module) else each
-            for index, each in enumerate(self.activations)
-        ]
-        layers = self.layers
+        activations, layers = self._own_activations(), self.layers
         if not all(type(layer) is nn.Linear and is_untouched(layer) for layer in layers):
             return self._run_one_by_one(x, activations)
         parts = [(*own_parameters(layer), each) for layer, each in zip(layers, activations, strict=True)]

@@ -5,7 +5,7 @@ to `match`. `backend` applies the same matcher inside torch.compile, and `explai
 """
 
 from fusedlinear.conversion.backend import compile_graph
-from fusedlinear.conversion.explain import explain
+from fusedlinear.conversion.explain.run import explain
 from fusedlinear.conversion.install import fuse, unfuse
 
 __all__ = ["compile_graph", "explain", "fuse", "unfuse"]

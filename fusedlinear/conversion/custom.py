@@ -103,11 +103,22 @@ def _read(activation: AnyActivation) -> Reading | None:
     return layers.read(activation) if isinstance(activation, nn.Module) else None
 
 
+def as_module(activation: AnyActivation) -> nn.Module | None:
+    """A named activation as the equal Sequential has it. None for any other, and for the identity."""
+    if not isinstance(activation, Activation) or activation == IDENTITY:
+        return None
+    reading: Any = _read(activation)
+    return next(cls for cls, (name, *_) in layers.MODULES.items() if name == reading.spelling)(
+        *reading.arguments
+    )
+
+
 def _find_stock(x: Tensor, parts: Sequence[Layer], gated: bool) -> _Stock | None:
     """None unless every activation is named or a stock module."""
     readings = []
     for weight, bias, activation in parts:
-        if (reading := _read(activation)) is None:
+        reading = _read(activation)
+        if reading is None or (reading.function == "glu" and torch.is_grad_enabled()):
             return None
         held = Held("weight", tuple(weight.shape)), None if bias is None else Held("bias", tuple(bias.shape))
         readings += [Reading("linear", held), reading]

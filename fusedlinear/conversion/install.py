@@ -18,6 +18,7 @@ from fusedlinear.conversion.match.rewrite import fuse_graph
 from fusedlinear.conversion.notes import note
 from fusedlinear.conversion.private import REPLICATE, dynamo_callback, transform_traced_graph
 from fusedlinear.conversion.selection import Survey
+from fusedlinear.conversion.verdict import expect_a_gain
 from fusedlinear.integration.owner import Attributes, Owner, owner_of
 from fusedlinear.runtime.private import (
     function_modes_on,
@@ -25,6 +26,7 @@ from fusedlinear.runtime.private import (
     intercepted,
     is_traced,
     only_default_device,
+    only_vmap,
 )
 
 M = TypeVar("M", bound=nn.Module)
@@ -45,6 +47,9 @@ def _fused_method(written: Callable[..., Any], name: str) -> Callable[..., Any]:
         if is_traced():
             transform_traced_graph(fuse_graph)
         elif intercepted() or (function_modes_on() and not only_default_device()):
+            reader = owner and owner.routes.get(name)
+            if hasattr(reader, "read") and only_vmap() and not (has_global_hooks() or dynamo_callback()):
+                return reader.read(function, (module, *args), kwargs)
             note("declined", module, "a transform, a mode, a tracer or an exporter must see each operation")
         elif owner is not None and (route := owner.routes.get(name)) is not None:
             if route.skips_tiny_inputs and args and is_tiny(args[0]):
@@ -142,11 +147,7 @@ def _modules(model: object) -> list[nn.Module]:
     return list(model.modules())
 
 
-def fuse(model: M) -> M:
-    """Make `model` run its linear layers, chains and gated layers as fused calls. In place; returns it.
-
-    Its modules, classes, parameters and state_dict stay as they are. `explain` shows what was fused.
-    """
+def install_all(model: nn.Module) -> None:
     modules, survey = _modules(model), Survey()
     # Everything that runs the user's code, and so could raise, comes before the first change.
     chosen = [(module, _routes(module, survey, not survey.is_mlp(model))) for module in modules]
@@ -154,6 +155,15 @@ def fuse(model: M) -> M:
         _remove(module)
         if routes:
             _install(module, routes)
+
+
+def fuse(model: M) -> M:
+    """Make `model` run its linear layers, and the work around them, as fused calls. In place; returns it.
+
+    Its modules, classes, parameters and state_dict stay as they are. `explain` shows what was fused.
+    """
+    install_all(model)
+    expect_a_gain(model)
     return model
 
 

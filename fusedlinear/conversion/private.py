@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +14,7 @@ from torch.fx import Node, _symbolic_trace
 
 REPLICATE = "_replicate_for_data_parallel"
 CALL_IMPLEMENTATION = "_call_impl"  # the method of nn.Module that runs the hooks and the forward
+LEAVE_VMAP = "_remove_batch_dim"  # what Dynamo's graphs call on each result of `vmap`
 PURE_PRIVATE_FUNCTIONS = ("_weight_norm",)  # of the torch module; `weight_norm` puts it in graphs
 
 # A number that changes whenever the dict does.
@@ -132,6 +134,32 @@ def compile_with_inductor(graph: torch.fx.GraphModule, inputs: Sequence[Any], **
 def uncompiled() -> AbstractContextManager[Any]:
     """A block in which compiled modules and functions run eagerly."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def without_compile(model: Callable[..., Any]) -> Callable[..., Any]:
+    """What was given to torch.compile, if that made `model`."""
+    if isinstance(model, nn.Module):
+        return model._modules.get("_orig_mod", model)  # type: ignore[return-value]
+    is_wrapper = getattr(model, "_torchdynamo_wrapper_id", None) == id(model)  # `wraps` copies the attributes
+    return model._torchdynamo_orig_callable if is_wrapper else model  # type: ignore[attr-defined]
+
+
+def compile_backend_of(model: Callable[..., Any]) -> object:
+    """The backend that was named to `torch.compile(model)` or `model.compile()`, or None."""
+    function = model
+    if isinstance(model, nn.Module):
+        function = model._compiled_call_impl or vars(model).get("forward", model)
+    if getattr(function, "_torchdynamo_wrapper_id", None) != id(function):
+        return None
+    backend = getattr(inspect.getclosurevars(function).nonlocals.get("self"), "callback", None)
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
+    return getattr(backend, "compiler_fn", None)
+
+
+def is_profiling() -> bool:
+    """Whether torch's profiler is running. A second one would end its recording."""
+    return torch.autograd._profiler_enabled()
 
 
 def _add_transform(context: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,14 +62,17 @@ class Call(NamedTuple):
 
 
 @contextmanager
-def record() -> Iterator[list[Call]]:
-    """Collect the calls that this thread makes, in order."""
-    previous = state.calls
+def record(
+    substitute: Callable[[Route, Network, Sequence[Tensor]], Route] | None = None,
+) -> Iterator[list[Call]]:
+    """Collect the calls that this thread makes, in order. `substitute` gives each another route."""
+    previous = state.calls, state.substitute
     calls = state.calls = []
+    state.substitute = substitute
     try:
         yield calls
     finally:
-        state.calls = previous
+        state.calls, state.substitute = previous
 
 
 def _choose(
@@ -108,9 +111,12 @@ def _serve(network: Network, tensors: Sequence[Tensor], chain: Chain | None) -> 
         if tensors[0].dim() and all(map(is_dense, tensors)):
             raise
         return _serve_unusual(network, tensors, chain)
+    if state.calls is None:
+        return route.run(tensors)
+    if state.substitute is not None:
+        route = state.substitute(route, network, tensors)
     outputs = route.run(tensors)
-    if state.calls is not None:
-        state.calls.append(Call(network, tensors, *route.describe()))
+    state.calls.append(Call(network, tensors, *route.describe()))
     return outputs
 
 
@@ -200,7 +206,7 @@ def _serve_unusual(network: Network, tensors: Sequence[Tensor], chain: Chain | N
     if (
         only_vmap()
         and PLAIN.issuperset(map(type, tensors))
-        and (tensors[0].is_cuda or state.backend == "triton")
+        and (tensors[0].is_cuda or state.backend == "triton" or state.substitute is not None)
     ):
         outputs = below_vmap(partial(serve_ensemble, partial(_serve, chain=None), network), tensors)
         if outputs is not None:

@@ -34,6 +34,7 @@ from fusedlinear.runtime.routes import Route, joined, lookup, torch_route
 from fusedlinear.runtime.support import kernel_device
 
 RunNode = Callable[[Chain, Sequence[Tensor]], Tensor]  # takes x and the parameters
+DIFFERENTIATED_TWICE = "an earlier call was differentiated twice"
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,31 @@ def in_nodes(network: Network, facts: Device, run_node: RunNode) -> Function:
     return write_function(network, forms)
 
 
+def why_torch_trains(chain: Chain, facts: Device, tensors: Sequence[Tensor]) -> str | None:
+    """Why a chain had better not be a node of ours, or None."""
+    network = network_of(chain)
+    try:
+        problem = problem_of(network, forward.with_dense_inputs(network, tensors))
+    except Unfit as error:
+        return str(error)
+    if (tuned := forward.tuned_plan(problem, facts)) and planner.is_all_torch(tuned):
+        return f"{TorchStep()}, which tune found fastest"
+    return str(TorchStep()) if chain.depth == 1 and not planner.trains_faster(problem, facts) else None
+
+
+def with_backward_plan(route: Route, chain: Chain, facts: Device, tensors: Sequence[Tensor]) -> Route:
+    """A node's forward route, whose description also gives its backward pass."""
+    if chain.depth == 1:
+        return route
+    plan = backward_plan(chain, _widths(chain, tensors), dtype_name(compute_dtype(tensors[0])), facts)
+
+    def describe() -> tuple[str, str]:
+        name, text = route.describe()
+        return name, text if plan is None else f"{text}; {plan}"
+
+    return Route(route.run, describe)
+
+
 def _choose_node(backend: str, chain: Chain, facts: Device, tensors: Sequence[Tensor]) -> Route:
     plain, dtype = network_of(chain), compute_dtype(tensors[0])
     network = network_of(chain, keeps_sums(chain))
@@ -107,20 +133,12 @@ def _choose_node(backend: str, chain: Chain, facts: Device, tensors: Sequence[Te
         count = 1 if chain.depth > 1 else len(tensors)
         return *[torch_ops.cast(each, dtype) for each in tensors[:count]], *tensors[count:]
 
-    if backend == "auto":
-        try:
-            problem = problem_of(plain, forward.with_dense_inputs(plain, tensors))
-        except Unfit as error:
-            return torch_route(twin(plain), str(error))
-        if (tuned := forward.tuned_plan(problem, facts)) and planner.is_all_torch(tuned):
-            return torch_route(twin(plain), f"{TorchStep()}, which tune found fastest")
-        if chain.depth == 1 and not planner.trains_faster(problem, facts):
-            return torch_route(twin(plain), str(TorchStep()))
+    if backend == "auto" and (reason := why_torch_trains(chain, facts, tensors)):
+        return torch_route(twin(plain), reason)
     with torch.no_grad():
-        route = forward.choose_forward(backend, network, cast(tensors))
-    plan = (
-        backward_plan(chain, _widths(chain, tensors), dtype_name(dtype), facts) if chain.depth > 1 else None
-    )
+        route = with_backward_plan(
+            forward.choose_forward(backend, network, cast(tensors)), chain, facts, tensors
+        )
     node = Node(backend, chain, route.run, HigherDerivatives())
 
     def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -135,9 +153,8 @@ def _choose_node(backend: str, chain: Chain, facts: Device, tensors: Sequence[Te
 
     def describe() -> tuple[str, str]:
         if node.higher_derivatives.were_taken:
-            return "torch", "an earlier call was differentiated twice"
-        name, text = route.describe()
-        return name, text if plan is None else f"{text}; {plan}"
+            return "torch", DIFFERENTIATED_TWICE
+        return route.describe()
 
     return Route(run, describe)
 
@@ -150,21 +167,30 @@ def choose_training(backend: str, network: Network, tensors: Sequence[Tensor]) -
             if tensors[0].is_cpu
             else torch_route(twin(network), facts)
         )
+
+    def route_of(chain: Chain, tensors: Sequence[Tensor]) -> Route:
+        if needs_gradients(tensors):
+            return lookup(_choose_node, (backend, chain, facts), tensors)
+        return lookup(forward.choose_forward, (backend, network_of(chain)), tensors)  # frozen first layers
+
+    return route_in_nodes(network, facts, route_of)
+
+
+def left_to_torch(network: Network) -> list[str]:
+    """A line on the stages that are in no node of ours, if there are any."""
+    others = [str(op) for op, _, _ in _with_whole_chains(network).stages if not isinstance(op, _Whole)]
+    return [f"torch differentiates {', '.join(dict.fromkeys(others))}"] if others else []
+
+
+def route_in_nodes(
+    network: Network, facts: Device, route_of: Callable[[Chain, Sequence[Tensor]], Route]
+) -> Route:
     taken: dict[Chain, Route] = {}
 
     def run_node(chain: Chain, tensors: Sequence[Tensor]) -> Tensor:
-        if needs_gradients(tensors):
-            route = lookup(_choose_node, (backend, chain, facts), tensors)
-        else:  # frozen layers at the start
-            route = lookup(forward.choose_forward, (backend, network_of(chain)), tensors)
-        taken[chain] = route
+        route = taken[chain] = route_of(chain, tensors)
         return route.run(tensors)[0]
 
-    others = [op for op, _, _ in _with_whole_chains(network).stages if not isinstance(op, _Whole)]
-    rest = (
-        [torch_route(twin(network), f"torch differentiates {', '.join(dict.fromkeys(map(str, others)))}")]
-        if others
-        else []
-    )
+    rest = [torch_route(twin(network), text) for text in left_to_torch(network)]
     unfused = torch_route(twin(network), "autocast widens an activation")
     return Route(in_nodes(network, facts, run_node), lambda: joined([*taken.values(), *rest] or [unfused]))

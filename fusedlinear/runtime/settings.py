@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 BACKENDS = ("auto", "triton", "torch")
+LAUNCH = "fusedlinear::launch"  # the profiler's event for a kernel of ours, by which `explain` counts them
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.backend = os.environ.get("FUSEDLINEAR_BACKEND") or "auto"
         self.calls: list[Any] | None = None  # filled while `dispatch.record` is open
+        self.substitute: Any = None  # and that block's replacement for routes, if it has one
 
 
 state = _ThreadState()

@@ -3,6 +3,7 @@
 import copy
 import cProfile
 import random
+import re
 from collections import OrderedDict
 
 import pytest
@@ -14,7 +15,9 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import fusedlinear as fl
+from fusedlinear.conversion import compile_graph, verdict
 from fusedlinear.integration.dispatch import record
+from fusedlinear_bench.research_models import MODELS
 
 
 def fused(report):
@@ -30,9 +33,8 @@ def test_a_group_has_its_layers_widths_route_and_plan(backend):
     with record() as calls:
         model(x)
     report = fl.explain(model, x)
-    assert [row[:4] for row in report.fused] == [
-        (("0", "2", "4"), "4-6-5-2 relu, tanh", calls[0].route, calls[0].plan)
-    ]
+    assert fused(report) == [(("0", "2", "4"), "4-6-5-2 relu, tanh")]
+    assert report.is_h100_plan or report.fused[0][2:4] == calls[0][2:]
     assert not report.left_alone and not report.is_preview
 
 
@@ -40,7 +42,7 @@ def test_a_model_that_is_not_fused_gets_a_preview_and_stays_so():
     model = Policy()
     report = fl.explain(model, rows())
     assert fused(report) == [(("fc1", "fc2", "scores", "value"), "4-8-8-3, 8-1 relu, tanh, softmax")]
-    assert "what fl.fuse(model) would do" in str(report)
+    assert report.is_preview and "after fl.fuse(model)" in str(report)
     assert type(model) is Policy and groups(model, rows()) == []
 
 
@@ -136,7 +138,7 @@ def test_a_bound_method_has_the_names_of_its_module():
 def test_a_running_profiler_survives_a_capture_and_explain():
     with cProfile.Profile() as profile:
         assert groups(fl.fuse(net(then, then=nn.ReLU())), rows())
-        assert list(reasons(fl.explain(net(then, then=nn.Softmax(0), b=None, c=None), rows()))) == ["a"]
+        assert list(reasons(fl.explain(net(then, then=nn.Softmax(0)), rows()))) == ["a"]
         hooked(nn.ReLU())
     assert any(entry.code is hooked.__code__ for entry in profile.getstats())
 
@@ -183,13 +185,147 @@ def test_a_compiled_model_is_explained_as_it_runs_eagerly():
     assert len(fl.explain(torch.compile(fl.fuse(mlp()), backend="eager"), rows()).fused) == 1
 
 
-def test_the_table_fits_the_terminal_and_folds_repeated_blocks(capsys, monkeypatch):
+def test_the_report_fits_the_terminal_and_folds_repeated_blocks(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Dropout()) for _ in range(12)))
     report = fl.explain(model, rows())
     assert capsys.readouterr().out == ""
     fl.explain(model, rows())
     assert capsys.readouterr().out == f"{report}\n"
-    assert "*.0 (12 alike)" in str(report) and "12 layers in 12 fused groups; 0 left alone." in str(report)
-    assert max(map(len, str(report).splitlines())) <= 80
-    assert str(fl.explain(nn.ReLU(), rows())) == "No linear layer was found."
+    assert "*.0 (12 alike)" in str(report) and "model.eval() would" in str(report)
+    assert max(map(len, str(report).splitlines())) <= 80 and len(str(report).splitlines()) < 10
+    assert str(fl.explain(nn.ReLU(), rows())) == "No linear layer ran among its 1 operation."
+
+
+def test_nothing_is_written_to_stderr(capfd):
+    assert fl.explain(mlp(), rows()).fused
+    assert capfd.readouterr() == ("", "")
+
+
+def test_operations_are_counted_as_written_and_as_fused(backend):
+    model, x = (
+        net(lambda s, x: s.b(s.a(x).relu()).t().cumsum(1)).to(backend.device),
+        rows().to(backend.device),
+    )
+    with torch.no_grad():
+        reports = fl.explain(model, x), fl.explain(fl.fuse(model), x)
+    for report in reports:
+        assert (report.operations_before, report.operations["cumsum"]) == (4, 1)
+        assert report.operations_after == (2 if report.fused[0].route == "triton" else 4)
+
+
+def on_h100(model, *shape, dtype=torch.float32):
+    with fl.backend("auto"):
+        return fl.explain(model.to("meta", dtype), torch.empty(shape, device="meta", dtype=dtype))
+
+
+@torch.no_grad()
+def test_a_cut_has_its_launches_its_cause_and_a_remedy_that_works():
+    model = fl.FusedMLP([64, 256, 256, 256, 256, 4])
+    report = on_h100(model, 65536, 64)
+    assert report.is_h100_plan and "the plan that an H100 would take" in report.summary()
+    assert report.operations_before == 9 and 1 < report.operations_after < 9
+    detail = report.fused[0].detail
+    assert detail.startswith("64-256") and "cut because" in detail
+    assert "bfloat16 would make this one launch" in detail
+    report = on_h100(model, 65536, 64, dtype=torch.bfloat16)
+    assert report.operations_after == 1 and re.fullmatch(
+        r"chain of 5, \d+ rows a tile[\w ]*", report.fused[0].detail
+    )
+
+
+def test_with_gradients_the_plan_is_that_of_training():
+    assert "backward on chip" in on_h100(mlp(), 65536, 4).fused[0].detail
+    normed = nn.Sequential(mlp(), nn.LayerNorm(2), nn.Linear(2, 2))
+    report = on_h100(normed, 65536, 4)
+    assert report.operations_after == 4  # a snapshot, the chain, the norm and the last layer
+    assert "torch differentiates layer_norm" in report.fused[0].detail
+    assert report.fused[0].detail.endswith("torch.no_grad() would make this one launch")
+
+
+def test_a_model_that_differentiates_twice_is_planned_on_torch_ops():
+    model = MODELS["pinn_residual"].build()
+    report = on_h100(model, 2540, 2)
+    assert report.operations_after == report.operations_before and report.fused[0].route == "torch"
+
+
+@torch.no_grad()
+def test_weight_norm_has_its_cost():
+    layers = {name: parametrizations.weight_norm(nn.Linear(4, 4, bias=False)) for name in "ab"}
+    report = fl.explain(net(lambda s, x: s.b(s.a(x).relu()), **layers), rows())
+    assert fused(report) == [(("a", "b"), "4-4-4 relu")] and not report.left_alone
+    assert "would save 2 operations" in str(report)
+
+
+def test_masked_tied_and_lent_weights_leave_no_false_rows():
+    masked = MODELS["maf"].build()
+    tied = net(lambda s, x: s.b(s.a(x).relu()))
+    tied.b.weight = tied.a.weight
+
+    def lend(self, x):
+        return torch.vmap(lambda w: torch.func.functional_call(self.a, {"weight": w}, x).relu())(self.w)
+
+    lent = net(lend, w=nn.Parameter(rows(3, 4, 4)))
+    for model, width, layers in ((masked, 8, ("0", "2", "4")), (tied, 4, ("a", "a")), (lent, 4, ("w",))):
+        report = fl.explain(model, rows(5, width))
+        assert [row.layers for row in report.fused + report.left_alone] == [layers]
+
+
+def test_a_lone_convolution_or_ensemble_layer_has_a_row():
+    assert list(reasons(fl.explain(nn.Sequential(nn.Conv1d(3, 5, 1)), rows(2, 3, 4)))) == ["0"]
+    model = net(lambda s, x: torch.bmm(x, s.w), w=nn.Parameter(rows(2, 4, 3)))
+    assert list(reasons(fl.explain(model, rows(2, 5, 4)))) == ["w"]
+
+
+@pytest.mark.parametrize("target", ["module", "method", "in place"])
+def test_the_compile_backend_is_explained(target):
+    def forward(self, x):
+        h = self.b(self.a(x).relu()) * random.random()  # which `fuse` would not capture
+        return self.c(h.cumsum(0))
+
+    model = net(forward)
+    if target == "in place":
+        model.compile(backend=compile_graph)
+    else:
+        model = torch.compile(model if target == "module" else model.forward, backend=compile_graph)
+    report = fl.explain(model, rows())
+    assert report.is_compiled and not report.is_preview
+    assert [row.layers for row in report.fused] == [("a", "b")]
+    assert reasons(report) == {"c": "no activation and no other layer follows"}
+
+
+def test_inputs_stay_as_they_were():
+    x, history = rows(), []
+    before = x.clone()
+    assert fl.explain(net(lambda s, x, seen: seen.append(1) or s.a(x.mul_(2)).relu()), x, history).fused
+    assert torch.equal(x, before) and not history
+
+
+def test_torchs_profiler_is_not_disturbed():
+    with torch.autograd.profiler.profile(), pytest.raises(RuntimeError, match="outside your own profile"):
+        fl.explain(mlp(), rows())
+
+
+@pytest.fixture
+def verdicts(monkeypatch):
+    given = []
+    monkeypatch.setattr(verdict, "warn_once", given.append)
+    return given
+
+
+def test_fuse_says_once_that_it_has_found_nothing(verdicts):
+    fl.fuse(nn.Conv1d(3, 3, 3))
+    assert len(verdicts) == 1 and "nothing to speed up in this Conv1d" in verdicts.pop()
+    for model in (net(then, then=net(lambda s, x: s.a(x.cumsum(0)))), nn.Sequential(nn.Linear(4, 4))):
+        fl.explain(model, rows())
+        fl.explain(fl.fuse(model), rows())
+        assert not verdicts
+        model(rows()), model(rows())
+        assert len(verdicts) == 1 and type(model).__name__ in verdicts.pop()
+
+
+def test_fuse_is_silent_if_any_part_gains(verdicts):
+    blocks = fl.fuse(nn.ModuleList([nn.Sequential(nn.Linear(4, 4)), mlp()]))
+    for model in (*blocks, fl.fuse(net(draws, a=mlp())), fl.fuse(Policy()), fl.fuse(fl.FusedMLP([4, 4, 4]))):
+        model(rows())
+    assert not verdicts

@@ -34,7 +34,7 @@ from torch._guards import CompileContext, compile_context
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 
-from fusedlinear.conversion.private import unbatched
+from fusedlinear.conversion.private import LEAVE_VMAP, unbatched
 from fusedlinear.integration.dispatch import run_in_graph
 
 LOCK = convert_frame.compile_lock
@@ -48,7 +48,7 @@ _UNCOUNTED_WRITERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag
 # What `vmap` leaves in a graph. These work in eager code as they do under a compiler.
 _VMAP_CALLS = (
     *("lazy_load_decompositions", "_vmap_increment_nesting", "_vmap_decrement_nesting"),
-    *("_add_batch_dim", "_remove_batch_dim"),
+    *("_add_batch_dim", LEAVE_VMAP),
 )
 
 SETTINGS = {

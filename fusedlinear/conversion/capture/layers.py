@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedlinear.conversion.notes import HAS_A_HOOK
 from fusedlinear.conversion.private import hook_tables
 from fusedlinear.conversion.terms import assemble
 from fusedlinear.network.activations import Sine
@@ -76,7 +77,7 @@ ANY_RANK = 5  # stands for the rank where nothing depends on it; enough for a Co
 def obstacle(module: nn.Module) -> str | None:
     """Why a module of a stock class has to be called, or None."""
     if any(hook_tables(module)):
-        return "it has a hook"
+        return HAS_A_HOOK
     return "its forward has been replaced" if "forward" in vars(module).keys() else None  # noqa: SIM118
 
 
@@ -134,6 +135,8 @@ def term_for(reading: Reading, position: int, x: Operand) -> tuple[Term, Operand
     ]
     shape = list(x.shape)
     if reading.function == "glu":
+        if torch.is_grad_enabled():  # torch's own takes fewer operations to train than its stages would
+            return None
         if (axis := x.axis(arguments[0])) is None or not isinstance(shape[axis], int) or shape[axis] % 2:
             return None
         shape[axis] //= 2

@@ -47,6 +47,14 @@ class Captures:
         self._fruitless: Counter[Hashable] = Counter()
         self._history: dict[Any, Any] = {}  # Dynamo's record of the sizes and numbers that have varied
 
+    @property
+    def has_tried(self) -> bool:
+        return bool(self._programs or self._declined)
+
+    @property
+    def has_fused(self) -> bool:
+        return any(program.has_fused for program in self._programs)
+
     def for_replica(self) -> Captures:
         return self
 

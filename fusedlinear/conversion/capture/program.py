@@ -19,7 +19,7 @@ from fusedlinear.conversion import stock
 from fusedlinear.conversion.capture import dynamo, graph, identity
 from fusedlinear.conversion.capture.calls import Signature
 from fusedlinear.conversion.capture.methods import Captures
-from fusedlinear.conversion.notes import CANNOT_BE_CAPTURED, note, unwatched
+from fusedlinear.conversion.notes import CANNOT_BE_CAPTURED, note
 
 LAYERS_TO_REPAY_GUARDS = 3  # checking a graph's guards takes about as long as calling two or three modules
 MOST_BREAKS = 4  # a `while` loop on a value would nest a new continuation at each turn
@@ -51,7 +51,7 @@ def program_for(
         for program in _shared:
             if program.signature.describes(function) and program.fits(scope):
                 return program
-        with unwatched(), dynamo.collected():
+        with dynamo.collected():
             try:
                 program, failure = Program(function, scope, history, breaks), None
             except Exception as error:  # its traceback would keep Dynamo's objects from being collected
@@ -105,6 +105,11 @@ class Program:
             1 + bool(self.continuations)
         )
 
+    @property
+    def has_fused(self) -> bool:
+        parts = (each.captures.has_fused for each in self.continuations)
+        return self.is_used and (self._findings.has_groups or any(parts))
+
     def _fuse(self, module: GraphModule) -> Callable[..., Any]:
         run_graph, self._findings = graph.fuse(module)
         return run_graph
@@ -140,16 +145,16 @@ class Continuation:
     """Stands for the rest of a function after a graph break, and captures that in its turn."""
 
     def __init__(self, rest: FunctionType, breaks: int) -> None:
-        self._rest, self._captures = rest, Captures(breaks=breaks)
+        self._rest, self.captures = rest, Captures(breaks=breaks)
         self._takes_closure = dynamo.makes_continuation(rest)
 
     def __call__(self, *args: Any) -> Any:
         if self._takes_closure:
             return partial(self._resume, self._rest(*args))
-        return self._captures.call(self._rest, args, {})
+        return self.captures.call(self._rest, args, {})
 
     def _resume(self, rest: FunctionType, *args: Any) -> Any:
-        return self._captures.call(rest, args, {})
+        return self.captures.call(rest, args, {})
 
 
 def _refusal(trace: dynamo.Trace, findings: graph.Findings, breaks: int) -> str | None:

@@ -13,7 +13,14 @@ from torch import Tensor, nn
 from fusedlinear.conversion import stock
 from fusedlinear.conversion.capture import layers
 from fusedlinear.conversion.capture.layers import DROPOUTS, LAYERS, MODULES, TENSOR_NAMES, Reading, obstacle
-from fusedlinear.conversion.notes import ACTIVE_DROPOUT, NOTHING_FOLLOWS, Note, listener, note
+from fusedlinear.conversion.notes import (
+    ACTIVE_DROPOUT,
+    IN_TRAINING_MODE,
+    NOTHING_FOLLOWS,
+    Note,
+    listener,
+    note,
+)
 from fusedlinear.conversion.private import (
     CALL_IMPLEMENTATION,
     children,
@@ -43,7 +50,7 @@ def _is_transparent(module: nn.Module) -> bool:
         return False
     if getattr(cls, CALL_IMPLEMENTATION) is not getattr(nn.Module, CALL_IMPLEMENTATION):
         return False
-    return owner is None or not isinstance(route := owner.routes.get("forward"), Reader) or not route.captures
+    return owner is None or not getattr(owner.routes.get("forward"), "captures", None)
 
 
 def table_of(layer: nn.Module, name: str) -> dict[str, Any]:
@@ -126,7 +133,7 @@ def _why_it_ends(following: nn.Module) -> str:
     if type(following) in DROPOUTS:
         return ACTIVE_DROPOUT
     is_training_norm = following.training and "training" in MODULES.get(type(following), ())
-    return f"{name} follows, which does not fuse" + (" in training mode" if is_training_norm else "")
+    return f"{name} follows, which {IN_TRAINING_MODE if is_training_norm else 'does not fuse'}"
 
 
 class Stretch:
@@ -137,6 +144,7 @@ class Stretch:
     ) -> None:
         self._modules, self._readings, self._following = modules, readings, following
         self._cuts: dict[tuple[Any, ...], tuple[list[Step], list[Note]]] = {}
+        self.has_fused = False
         # A GLU's halves are numbered columns, and a weight may be resized through `.data`.
         self._has_halves = any(each.function == "glu" for each in readings)
 
@@ -153,6 +161,7 @@ class Stretch:
             if held and sum(term.op is not None for term in terms.values()) > 1:
                 steps = {at: step for at, step in steps.items() if at not in terms}
                 steps[min(terms)] = Run(modules, terms).__call__  # a bound method is quicker to call
+                self.has_fused = True
                 notes += [Note("ends", held[-1], end)] if end else []
             else:  # torch already adds a lone layer's bias inside its product
                 notes += [Note("alone", each, end or NOTHING_FOLLOWS) for each in held]
@@ -162,8 +171,10 @@ class Stretch:
         if not isinstance(x, Tensor):
             return _call_each(self._modules, x)
         key: tuple[Any, ...] = (x.dim(), x.dtype)
-        if self._has_halves and list(map(layers.read, self._modules)) != self._readings:
-            return _call_each(self._modules, x)
+        if self._has_halves:
+            if list(map(layers.read, self._modules)) != self._readings:
+                return _call_each(self._modules, x)
+            key += (torch.is_grad_enabled(),)
         if (found := self._cuts.get(key)) is None:
             found = self._cuts[key] = self.cut(x.dim(), x.dtype if x.is_floating_point() else torch.float32)
         if listener.notes is not None:
@@ -182,6 +193,7 @@ class Plan:
         modules = list(self._flattened(self._children))
         self.steps: list[Step] = []
         self.notes: list[Note] = []
+        self.stretches: list[Stretch] = []
         nested = [each for each, _ in self._nested]
         bindings, stop = stock.class_bindings(map(type, nested)), 0
         for is_stock, readings in groupby(map(layers.read, modules), lambda reading: reading is not None):
@@ -205,7 +217,7 @@ class Plan:
         """Add the steps for adjacent stock modules. Returns what must stay unpatched."""
         bindings = stock.class_bindings(map(type, modules))
         bindings += stock.function_bindings(each.function for each in readings)
-        stretch = Stretch(modules, readings, following)
+        self.stretches.append(stretch := Stretch(modules, readings, following))
         steps: list[Step]
         if not bindings.are_stock():
             steps, notes = [*modules], [Note("alone", each, stock.PATCHED) for each in modules]
@@ -246,14 +258,29 @@ class Reader:
         self.skips_tiny_inputs = False
         self._plans: dict[bool, Plan] = {}  # by `training`
 
-    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    @property
+    def has_tried(self) -> bool:
+        return bool(self._plans) or (self.captures is not None and self.captures.has_tried)
+
+    @property
+    def has_fused(self) -> bool:
+        is_captured = self.captures is not None and self.captures.has_fused
+        return is_captured or any(each.has_fused for plan in self._plans.values() for each in plan.stretches)
+
+    def call(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], may_capture: bool = True
+    ) -> Any:
         if function is not FORWARD or type(args[0]).__iter__ is not _ITER:
             return function(*args, **kwargs)
-        if self.captures is not None:
+        if self.captures is not None and may_capture:
             return self.captures.call(function, args, kwargs, self._forward)
         if len(args) == 2 and not kwargs:  # Python is quicker without the stars
             return self._forward(args[0], args[1])
         return self._forward(*args, **kwargs)
+
+    def read(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a call under `vmap`, which Dynamo cannot enter."""
+        return self.call(function, args, kwargs, may_capture=False)
 
     def _forward(self, sequence: nn.Module, input: Any) -> Any:
         plan = self._plans.get(sequence.training)

@@ -3,6 +3,7 @@
 A group starts at a layer and grows forwards, in the graph's order, by each step that reads it over the same
 rows. It closes before the first other node that reads it, and before any node that may change a tensor or
 a mode. Its call goes there. It then grows backwards, by the steps that prepare its inputs.
+Last, an elementwise step that no group has taken moves back into a closed one, if all that it reads is there.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from torch.fx import Node
 from fusedlinear.conversion.match.nodes import is_pure
 from fusedlinear.conversion.match.steps import Step, Steps
 from fusedlinear.conversion.match.tidy import size_inputs
-from fusedlinear.network.stages import Linear
+from fusedlinear.network.stages import Elementwise, Linear
 from fusedlinear.network.stages.spelling import Shape
 
 MOST_STEPS = 256  # the layers of a deep model, or of an unrolled loop, would take long to plan as one
@@ -91,6 +92,7 @@ class _Grouping:
                 self._add(steps[node])
             elif node not in covered:
                 self._close(self._read_by(node.all_input_nodes if is_pure(node) else self._open), node)
+        self._take_leftovers()
 
     def _read_by(self, inputs: Iterable[Node]) -> list[Group]:
         return list(dict.fromkeys(self._open[node] for node in inputs if node in self._open))
@@ -198,6 +200,20 @@ class _Grouping:
             if step.is_view and step.term.operands()[0].source not in group.steps:
                 del group.steps[node]
         self._taken.update(group.steps)
+
+    def _take_leftovers(self) -> None:
+        homes = {node: at for at, group in enumerate(self.closed) for node in group.steps}
+        for node in sorted(self._steps.keys() - self._taken):
+            step = self._steps[node]
+            sources = [homes[each] for each in step.inputs if each in homes]
+            if not sources or not isinstance(step.term.op, Elementwise):
+                continue
+            group = self.closed[max(sources)]  # the other calls come before this one's
+            exists = all(each in homes or each < group.before for each in step.inputs)
+            is_unchanged = self._steps.stretch[node] == self._steps.stretch[group.before]
+            fits = self._continues(step, group) and self._can_share([step, *group.steps.values()])
+            if exists and is_unchanged and fits and group.before < step.nodes[0]:
+                group.steps[node], homes[node] = step, max(sources)
 
 
 def find_groups(steps: Steps) -> list[Group]:

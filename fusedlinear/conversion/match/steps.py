@@ -39,6 +39,8 @@ _RESHAPE_IN_PLACE = (
     *("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims", "resize", "resize_as"),
     *("as_strided", "set"),
 )
+# As stages these take more operations than torch's own, and torch would run those stages in training.
+_ONE_OPERATION = ("glu", "addmm", "baddbmm")
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,9 @@ class Steps(dict[Node, Step]):
             term = self._pieces[call.args[0]][call.args[1]]
         else:
             term = self._spell(node, call, result)
-        if term is None:
+        if term is None or (
+            call.name in _ONE_OPERATION and held.requires_grad and not isinstance(term.op, Linear)
+        ):
             return False
         compared = [each for each in node.all_input_nodes if each in self._comparisons]
         if any(self.stretch[each] != self.stretch[node] for each in compared):
@@ -186,6 +190,10 @@ class Steps(dict[Node, Step]):
             or not results
             or None in results
         ):
+            return False
+        if example(node)[
+            0
+        ].requires_grad:  # torch joins the gradients in one operation, and slices take two each
             return False
         terms = self._spell(node, call, results)
         if terms is None:

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
+from torch.autograd.profiler import record_function
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel, make_backend
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 
 from fusedlinear.planning.problem import H100, Device
+from fusedlinear.runtime.settings import LAUNCH, state
 from fusedlinear_kernels.portable import INTERPRETED
 
 REGISTERS = 65536  # of a multiprocessor
@@ -147,7 +149,7 @@ class Kernel:
     def _first_launch(self, grid_x: int, grid_y: int, arguments: tuple[Any, ...]) -> None:
         if INTERPRETED:
             # The interpreter keeps its state in globals, and computes both sides of a `where` in NumPy.
-            with _COMPILING, np.errstate(all="ignore"):
+            with _COMPILING, np.errstate(all="ignore"), record_function(LAUNCH):
                 self._function[grid_x, grid_y](*arguments, **self._options)
         else:
             self._compile(arguments)
@@ -178,6 +180,9 @@ class Kernel:
 
         def launch(grid_x: int, grid_y: int, arguments: tuple[Any, ...]) -> None:
             run(grid_x, grid_y, 1, stream(index), handle, metadata, None, None, None, *arguments)
+            if state.calls is not None:
+                with record_function(LAUNCH):
+                    pass
 
         self._wave = self._device.multiprocessors * _occupancy(compiled, self._device)
         self.launch = launch

@@ -1,0 +1,68 @@
+"""Says once that `fuse` has found nothing to speed up. Most models show that only at their first call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakSet
+
+from torch import nn
+
+from fusedlinear.conversion.notes import listener
+from fusedlinear.conversion.stock import is_our_module
+from fusedlinear.integration.owner import owner_of
+from fusedlinear.runtime.settings import warn_once
+
+
+class _Verdict:
+    """Shared by the outermost fused modules of one model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._name = type(model).__name__
+        owners = filter(None, map(owner_of, model.modules()))
+        self._routes = WeakSet(route for owner in owners for route in owner.routes.values())
+        self.waiting: set[int] = set()  # the ids of those modules that have yet to be called
+
+    def give(self) -> None:
+        if not self.waiting and not any(route.has_fused for route in self._routes):
+            warn_once(f"fuse has found nothing to speed up in this {self._name}; fl.explain says why")
+
+
+class _FirstCall:
+    """Stands in for a route until that has tried to fuse something, and so costs later calls nothing."""
+
+    def __init__(self, route: Any, name: str, verdict: _Verdict) -> None:
+        self._route, self._name, self._verdict = route, name, verdict
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._route, name)
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self._route.call(function, args, kwargs)
+        owner = owner_of(args[0])
+        if self._route.has_tried and listener.notes is None and owner and self._name in owner.routes:
+            owner.routes[self._name] = self._route
+            self._verdict.waiting.discard(id(args[0]))
+            self._verdict.give()
+        return result
+
+
+def _outermost(model: nn.Module) -> Iterable[nn.Module]:
+    inner: set[nn.Module] = set()
+    for module in model.modules():
+        if module not in inner and (owner := owner_of(module)):
+            yield module
+            if "forward" in owner.routes:
+                inner.update(module.modules())
+
+
+def expect_a_gain(model: nn.Module) -> None:
+    """Of a model that has just been fused."""
+    if any(is_our_module(cls) for module in model.modules() for cls in type(module).__mro__):
+        return
+    verdict = _Verdict(model)
+    for module in _outermost(model):
+        verdict.waiting.add(id(module))
+        routes = owner_of(module).routes  # type: ignore[union-attr]
+        routes.update({name: _FirstCall(route, name, verdict) for name, route in routes.items()})
+    verdict.give()
