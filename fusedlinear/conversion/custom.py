@@ -104,13 +104,12 @@ def _read(activation: AnyActivation) -> Reading | None:
 
 
 def as_module(activation: AnyActivation) -> nn.Module | None:
-    """A named activation as the equal Sequential has it. None for any other, and for the identity."""
+    """A named activation as the equal Sequential has it, unless it is the identity or has no module."""
     if not isinstance(activation, Activation) or activation == IDENTITY:
         return None
     reading: Any = _read(activation)
-    return next(cls for cls, (name, *_) in layers.MODULES.items() if name == reading.spelling)(
-        *reading.arguments
-    )
+    classes = [cls for cls, (spelling, *_) in layers.MODULES.items() if spelling == reading.spelling]
+    return classes[0](*reading.arguments) if classes else None
 
 
 def _find_stock(x: Tensor, parts: Sequence[Layer], gated: bool) -> _Stock | None:

@@ -158,8 +158,31 @@ def compile_backend_of(model: Callable[..., Any]) -> object:
 
 
 def is_profiling() -> bool:
-    """Whether torch's profiler is running. A second one would end its recording."""
+    """Whether torch's profiler is running. There can be only one."""
     return torch.autograd._profiler_enabled()
+
+
+def profiler_events(call: Callable[[], object]) -> list[list[tuple[int, str | None]]]:
+    """For each thread, (handle, name) at the start of each op in `call`, and (handle, None) at its end.
+
+    The public profiler writes to stderr at each start and stop, and takes over the GPU's tracing interface.
+    """
+    api: Any = torch._C._profiler
+    torch.autograd._enable_profiler_legacy(
+        api.ProfilerConfig(api.ProfilerState.CPU, *[False] * 5, api._ExperimentalConfig())
+    )
+    try:
+        call()
+    finally:
+        threads: Any = torch.autograd._disable_profiler_legacy()
+    return [
+        [
+            (each.handle(), each.name() if each.kind() == "push" else None)
+            for each in events
+            if each.kind() in ("push", "pop")
+        ]
+        for events in threads
+    ]
 
 
 def _add_transform(context: Any) -> None:

@@ -24,7 +24,9 @@ class _Verdict:
         self.waiting: set[int] = set()  # the ids of those modules that have yet to be called
 
     def give(self) -> None:
-        if not self.waiting and not any(route.has_fused for route in self._routes):
+        # A block that has had only tiny inputs has not been traced, and may yet fuse.
+        hopes = (each.has_fused or (each.skips_tiny_inputs and not each.has_tried) for each in self._routes)
+        if not self.waiting and not any(hopes):
             warn_once(f"fuse has found nothing to speed up in this {self._name}; fl.explain says why")
 
 
@@ -38,9 +40,11 @@ class _FirstCall:
         return getattr(self._route, name)
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # `explain` speaks for itself, and a lazy layer fuses only from its second call on.
+        counts = listener.notes is None and not any(map(nn.parameter.is_lazy, args[0].parameters()))
         result = self._route.call(function, args, kwargs)
         owner = owner_of(args[0])
-        if self._route.has_tried and listener.notes is None and owner and self._name in owner.routes:
+        if counts and self._route.has_tried and owner and self._name in owner.routes:
             owner.routes[self._name] = self._route
             self._verdict.waiting.discard(id(args[0]))
             self._verdict.give()

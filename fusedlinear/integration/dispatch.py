@@ -200,8 +200,12 @@ def _trace_chain(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
 
 def _serve_unusual(network: Network, tensors: Sequence[Tensor], chain: Chain | None) -> Sequence[Tensor]:
     """Tracing, transforms, and tensors that are not plain."""
-    # For these tracers a size is not a number.
-    if chain and not torch.jit.is_tracing() and not any(isinstance(each, torch.fx.Proxy) for each in tensors):
+    # For these tracers a size is not a number. A wrapped weight, such as opacus's, may not give its rank.
+    is_opaque = torch.jit.is_tracing() or any(isinstance(each, torch.fx.Proxy) for each in tensors)
+    is_wrapped = any(
+        isinstance(each, Tensor) and type(each) not in (*PLAIN, *TRACING_TYPES) for each in tensors[1:]
+    )
+    if chain and not is_opaque and not is_wrapped:
         check_call(chain, tensors[0], tensors[1:])
     if (
         only_vmap()

@@ -25,7 +25,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype that nn.Linear would give `tensor`, under autocast or not."""
-    is_eligible = tensor.dtype.is_floating_point and tensor.dtype != torch.float64
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return (is_eligible and autocast_dtype(tensor.device)) or tensor.dtype
 
 

@@ -130,3 +130,9 @@ def check(model, *args, **kwargs):
     assert_accurate(ours[0], peer[0], exact[0], size)
     assert_accurate(ours[1], peer[1], exact[1], max(size, 1) * steepest)
     return [describe(call.network) for call in calls]
+
+
+@torch.no_grad()
+def check_inference(model, *args, **kwargs):
+    """As `check`, with gradients off."""
+    return check(model, *args, **kwargs)

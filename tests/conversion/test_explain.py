@@ -317,8 +317,9 @@ def test_fuse_says_once_that_it_has_found_nothing(verdicts):
     fl.fuse(nn.Conv1d(3, 3, 3))
     assert len(verdicts) == 1 and "nothing to speed up in this Conv1d" in verdicts.pop()
     for model in (net(then, then=net(lambda s, x: s.a(x.cumsum(0)))), nn.Sequential(nn.Linear(4, 4))):
-        fl.explain(model, rows())
-        fl.explain(fl.fuse(model), rows())
+        assert not fl.explain(model, rows()).fused
+        assert not fl.explain(fl.fuse(model), rows()).fused
+        fl.fuse(model)
         assert not verdicts
         model(rows()), model(rows())
         assert len(verdicts) == 1 and type(model).__name__ in verdicts.pop()
@@ -328,4 +329,7 @@ def test_fuse_is_silent_if_any_part_gains(verdicts):
     blocks = fl.fuse(nn.ModuleList([nn.Sequential(nn.Linear(4, 4)), mlp()]))
     for model in (*blocks, fl.fuse(net(draws, a=mlp())), fl.fuse(Policy()), fl.fuse(fl.FusedMLP([4, 4, 4]))):
         model(rows())
+    fl.fuse(net(lambda s, x: s.a(x).relu() if x.isfinite().all() else x))(rows())
+    lazy = fl.fuse(nn.Sequential(nn.LazyLinear(4), nn.ReLU()))
+    lazy(rows()), lazy(rows())
     assert not verdicts

@@ -270,6 +270,7 @@ def test_captures_are_silent(capfd):
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", ".*nothing to speed up")
             model = fl.fuse(net(forward))
             model(rows())
             with pytest.raises(RuntimeError):

@@ -50,7 +50,8 @@ def layers_of_two_branches_in_turn(self, x):
 
 def unpacked_shapes_and_keywords(self, x):
     count, width = x.shape
-    left, right = F.silu(self.a(x.view(count, width))).chunk(2, dim=-1)
+    h = F.silu(self.a(x.view(count, width)))
+    left, right = h[:, :2], h[:, 2:]
     return {"sum": left + right, "both": [left[..., :1], right / math.sqrt(width)], "count": len(x)}
 
 

@@ -71,7 +71,8 @@ def test_expanded_weights_give_each_samples_gradient(build):
     torch.testing.assert_close(*([each.grad_sample for each in model.parameters()] for model in models))
 
 
-@pytest.mark.parametrize("name", [name for name in TABLE if name != IDENTITY.name])
+@pytest.mark.parametrize("name", [name for name in TABLE if name not in (IDENTITY.name, "step")])
 def test_each_named_activation_has_an_equal_module(name):
+    """torch has none for the step function."""
     activation, x = Activation(name, (0.5, 2.0)[: len(TABLE[name].scalars)]), 3 * rows()
     assert torch.equal(as_module(activation)(x), activation.apply(x))

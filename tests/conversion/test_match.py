@@ -7,10 +7,21 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from conversion_support import assert_accurate, check, describe, groups, net, rows, tensors, widened
+from conversion_support import (
+    assert_accurate,
+    check,
+    check_inference,
+    describe,
+    groups,
+    net,
+    rows,
+    tensors,
+    widened,
+)
 from torch import nn
 
 import fusedlinear as fl
+from fusedlinear.conversion.explain import operations
 from fusedlinear.integration import dispatch
 from fusedlinear.integration.dispatch import record
 from fusedlinear.network.graph import Network
@@ -116,11 +127,54 @@ def model_of_kind(forward):
     return model_of(forward, one=nn.Linear(4, 1), **weights)
 
 
+def stays_outside_in_training(forward):
+    return not {"chunk", "split", "unbind", "glu", "baddbmm"}.isdisjoint(forward.__code__.co_names)
+
+
+def training_operations(model, x):
+    def step():
+        torch.autograd.grad([y.sum() for y in tensors(model(x))], [*model.parameters()], allow_unused=True)
+
+    step()
+    return operations.count(step).total()
+
+
 @pytest.mark.parametrize(("forward", "expected"), KINDS.values(), ids=KINDS)
 def test_each_kind_is_one_call_at_any_batch_size(forward, expected):
     model = model_of_kind(forward)
     for count in (5, 7):
-        assert check(model, rows(count, 4)) == [expected]
+        if stays_outside_in_training(forward):
+            check(model, rows(count, 4))
+            assert check_inference(model, rows(count, 4)) == [expected]
+        else:
+            assert check(model, rows(count, 4)) == [expected]
+
+
+@pytest.mark.parametrize("name", [name for name in KINDS if stays_outside_in_training(KINDS[name][0])])
+def test_a_training_step_takes_no_more_operations_than_eager(name):
+    model = model_of_kind(KINDS[name][0])
+    with record():  # or so small a call would run as written
+        assert training_operations(model, rows()) <= training_operations(
+            fl.unfuse(copy.deepcopy(model)), rows()
+        )
+
+
+def late_residual(self, x, write=False, late=False):
+    h = self.b(self.a(x).relu())
+    total = h.cumsum(0)
+    if write:
+        x.add_(1)
+    return total, h + (total if late else x)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "moves"), [({}, True), ({"write": True}, False), ({"late": True}, False)]
+)
+def test_a_late_sum_joins_a_closed_group_only_if_its_operands_are_there(keywords, moves):
+    expected = "linear, relu, linear, add" if moves else "relu identity"
+    assert check_inference(model_of(late_residual), rows(), **keywords) == [expected]
+    if not keywords.get("write"):
+        assert check(model_of(late_residual), rows(), **keywords) == [expected]
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -316,7 +370,8 @@ def test_random_programs(seed):
     model = model_of(run_steps, steps=steps, kept=draw.sample(range(16), 2))
     leading = draw.choice([(), (3,)])
     for count in (5, 6):
-        assert check(model, rows(count, *leading, 4))
+        check(model, rows(count, *leading, 4))
+    assert check_inference(model, rows(5, *leading, 4))
     assert_same_under_autocast(model.eval(), rows(7, *leading, 4))
 
 

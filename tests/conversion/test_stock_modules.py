@@ -1,17 +1,19 @@
 """A Sequential of torch's own modules is read with no tracing."""
 
+import copy
 import os
 import subprocess
 import sys
 
 import pytest
 import torch
-from conversion_support import check, groups, rows
+from conversion_support import assert_accurate, check, check_inference, groups, mlp, rows
 from torch import nn
 from torch.nn.modules import activation
 
 import fusedlinear as fl
 from fusedlinear.conversion.capture.layers import MODULES
+from fusedlinear.integration.dispatch import record
 
 ARGUMENTS = {
     nn.Threshold: (0.1, -2.0),
@@ -40,7 +42,8 @@ def test_every_stock_activation_and_norm_joins_its_layers(cls):
     assert cls in MODULES
     middle = cls(*ARGUMENTS.get(cls, ()))
     model = shaken(nn.Sequential(nn.Linear(4, 6), middle, nn.Linear(3 if cls is nn.GLU else 6, 2)))
-    assert len(check(model, 3 * rows())) == 1
+    assert len(check_inference(model, 3 * rows())) == 1
+    assert len(check(model, 3 * rows())) == (0 if cls is nn.GLU else 1)  # torch's trains in fewer operations
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -50,7 +53,8 @@ def test_pointwise_convolutions_join_their_norms(rank):
         nn.Sequential(conv(3, 4, 1), norm(4), nn.PReLU(4), conv(4, 6, 1), nn.GLU(1), nn.Softmax(1))
     )
     expected = "linear, batch_norm, prelu, linear, slice, slice, sigmoid, mul, softmax"
-    assert check(model, rows(2, 3, *[4] * rank)) == [expected]
+    assert check_inference(model, rows(2, 3, *[4] * rank)) == [expected]
+    assert check(model, rows(2, 3, *[4] * rank)) == ["linear, batch_norm, prelu, linear"]
 
 
 @pytest.mark.parametrize(
@@ -96,9 +100,22 @@ def test_a_norm_of_the_wrong_width_still_raises():
 
 def test_a_glu_follows_a_weight_that_is_resized():
     model = fl.fuse(nn.Sequential(nn.Linear(4, 4, bias=False), nn.GLU()))
-    assert check(model, rows())
+    assert check_inference(model, rows())
     model[0].weight.data = rows(8, 4)
-    check(model, rows())
+    check_inference(model, rows())
+
+
+@torch.no_grad()
+def test_a_sequential_under_vmap_is_one_call_for_all_members(backend):
+    members, x = [mlp().to(backend.device) for _ in range(3)], rows().to(backend.device)
+    stacked, _ = torch.func.stack_module_state(members)
+    peer = torch.stack([member(x) for member in members])
+    exact = torch.stack([copy.deepcopy(member).double()(x.double()) for member in members])
+    template = fl.fuse(members[0])
+    with record() as calls:
+        ours = torch.vmap(lambda each: torch.func.functional_call(template, each, x))(stacked)
+    assert_accurate([ours], [peer], [exact])
+    assert len(calls) == 1 and (backend.name != "triton" or calls[0].route == "triton")
 
 
 def test_stock_modules_need_no_dynamo():

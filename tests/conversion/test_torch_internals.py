@@ -149,3 +149,20 @@ def test_a_float_that_dynamic_makes_symbolic_gives_its_value():
 
     torch.compile(lambda x, scale: x * scale, backend=backend, dynamic=True)(torch.ones(2), 2.5)
     assert found == {None, 2.5}
+
+
+def test_profiler_events_nest_and_end_with_their_call():
+    x = torch.ones(2)
+    (events,) = private.profiler_events(x.relu)
+    assert events[0][1] == "aten::relu" and events[-1] == (events[0][0], None)
+    assert not private.is_profiling()
+
+
+def test_a_compiled_model_shows_its_backend_and_its_original():
+    def backend(graph, inputs):
+        return graph
+
+    for plain in (torch.nn.Sequential(), lambda x: x):
+        compiled = torch.compile(plain, backend=backend)
+        assert private.compile_backend_of(compiled) is backend and private.compile_backend_of(plain) is None
+        assert private.without_compile(compiled) is plain is private.without_compile(plain)

@@ -107,7 +107,8 @@ class Program:
 
     @property
     def has_fused(self) -> bool:
-        parts = (each.captures.has_fused for each in self.continuations)
+        """Or whether the rest of the function, which has yet to be traced, may."""
+        parts = (each.captures.has_fused or not each.captures.has_tried for each in self.continuations)
         return self.is_used and (self._findings.has_groups or any(parts))
 
     def _fuse(self, module: GraphModule) -> Callable[..., Any]:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
-from torch.autograd.profiler_legacy import profile
-
+from fusedlinear.conversion.private import profiler_events
 from fusedlinear.runtime.settings import LAUNCH
 
 _VIEWS = """
@@ -22,22 +19,15 @@ _WRAPPERS = "contiguous dropout einsum flatten linear matmul reshape resolve_con
 _FREE = frozenset(f"aten::{name}" for name in f"{_VIEWS} {_NO_WORK} {_WRAPPERS}".split())
 
 
-def _works(event: Any) -> bool:
-    return event.name == LAUNCH or (event.name.startswith("aten::") and event.name not in _FREE)
-
-
-def _is_inside_another(event: Any) -> bool:
-    parent = event.cpu_parent
-    return parent is not None and (_works(parent) or _is_inside_another(parent))
-
-
 def count(call: Callable[[], object]) -> Counter[str]:
     """The operations that `call` runs, by name. A dispatch mode would keep a model from being fused."""
-    # Its successor writes to stderr at each start and stop, and takes over the GPU's one tracing interface.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
-        recorded = profile()
-    with recorded:
-        call()
-    events = (each for each in recorded.function_events if _works(each) and not _is_inside_another(each))
-    return Counter(each.name.removeprefix("aten::") for each in events)
+    found: Counter[str] = Counter()
+    for events in profiler_events(call):
+        running = None  # the operation that was counted last, until it ends; what it calls is a part of it
+        for handle, name in events:
+            if name is None and handle == running:
+                running = None
+            elif running is None and name and name.startswith(("aten::", LAUNCH)) and name not in _FREE:
+                found[name.removeprefix("aten::")] += 1
+                running = handle
+    return found

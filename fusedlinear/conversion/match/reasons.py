@@ -42,7 +42,8 @@ def _what_follows(steps: Steps, group: Group) -> str | None:
     if (call := call_of(reader)) and "dropout" in call.name:
         return ACTIVE_DROPOUT
     entered = [each for each in _modules(reader) if each not in _modules(max(inside))]
-    name = entered[-1][1].__name__ if entered else getattr(reader.target, "__name__", reader.target)
+    is_torchs = entered and entered[-1][1].__module__.startswith("torch.")
+    name = entered[-1][1].__name__ if is_torchs else getattr(reader.target, "__name__", reader.target)
     if reader in steps:
         return f"{name} follows, over other rows or along another axis"
     is_training_norm = (
