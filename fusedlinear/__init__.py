@@ -2,6 +2,7 @@
 
 from fusedlinear import accuracy
 from fusedlinear.activations import Sine
+from fusedlinear.benchmarking.run import benchmark
 from fusedlinear.conversion import explain, fuse, unfuse
 from fusedlinear.functional import gated_linear, linear, mlp
 from fusedlinear.modules import FusedLinear, FusedMLP
@@ -15,6 +16,7 @@ __all__ = [
     "Sine",
     "accuracy",
     "backend",
+    "benchmark",
     "explain",
     "fuse",
     "gated_linear",

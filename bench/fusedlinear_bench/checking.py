@@ -20,11 +20,12 @@ from fusedlinear.measuring.checking import (
     norm,
     relative_error,
     rms,
+    sampled,
 )
 from fusedlinear.measuring.devices import Call
 from fusedlinear_bench.workload import Workload, copied, random_inputs, tensors
 
-SAMPLE_ROWS, EDGE_ROWS = 512, 32
+SAMPLE_ROWS = 512
 MOST_EXTRA_BATCHES = 32
 JUMP_NUDGE, JUMP = 1e-5, 1e-2  # a value that moves by JUMP under such a nudge sits on a step
 
@@ -44,21 +45,13 @@ def _double(x: Tensor) -> Tensor:
     return x.double() if x.is_floating_point() else x
 
 
-def sample_rows(count: int) -> Tensor:
-    """All of a few rows; of many, both ends, where tiles are ragged, and a seeded draw between."""
-    if count <= SAMPLE_ROWS:
-        return torch.arange(count)
-    between = torch.randint(count, (SAMPLE_ROWS - 2 * EDGE_ROWS,), generator=torch.Generator().manual_seed(0))
-    return torch.cat([torch.arange(EDGE_ROWS), between, torch.arange(count - EDGE_ROWS, count)]).unique()
-
-
 class Reference:
     """Eager's result and the float64 result on a sample of rows. Contenders always run at full size."""
 
     def __init__(self, workload: Workload) -> None:
         case, self.workload = workload.case, workload
         # A model's rows may depend on each other, so all of them are checked.
-        self.rows = ... if case.model else sample_rows(case.rows).to(workload.inputs[0].device)
+        self.rows = ... if case.model else sampled(case.rows, SAMPLE_ROWS).to(workload.inputs[0].device)
         self.double = Workload(
             case,
             copied(workload.model).double(),

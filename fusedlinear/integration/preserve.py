@@ -127,14 +127,14 @@ def _reshard(model: nn.Module | None) -> None:
 
 
 @contextmanager
-def preserved(model: nn.Module | None) -> Iterator[None]:
-    """When the block ends, put back all that `model` holds, at any depth, and the global random states."""
+def preserved(model: nn.Module | None, *others: object) -> Iterator[None]:
+    """At the block's end, put back the random states, and all that `model` and `others` hold at any depth."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with torch.random.fork_rng(devices), ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         _reshard(model)
-        waiting: list[object] = [model]
+        waiting: list[object] = [model, *others]
         seen: dict[int, object] = {}
         while waiting:
             value = waiting.pop()

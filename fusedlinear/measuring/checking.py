@@ -11,6 +11,17 @@ from torch import Tensor
 PEER_SLACK = 4  # times eager's own error, so that only a result that is far off is marked
 STEADY_ELEMENTS = 256  # torch's worst error over fewer is luck
 MOST_FLIPPED = 0.01  # of discrete results, beyond torch's: those near a tie flip by rounding alone
+EDGE_SHARE = 1 / 16  # of a sample, at each end
+
+
+def sampled(count: int, most: int) -> Tensor:
+    """All of a few indices; of many, both ends, where tiles are ragged, and a seeded draw between."""
+    if count <= most:
+        return torch.arange(count)
+    edge = int(most * EDGE_SHARE)
+    with torch.device("cpu"):  # the generator's, whatever the user's default device
+        between = torch.randint(count, (most - 2 * edge,), generator=torch.Generator().manual_seed(0))
+        return torch.cat([torch.arange(edge), between, torch.arange(count - edge, count)]).unique()
 
 
 def flat(values: Sequence[Tensor]) -> Tensor:

@@ -18,7 +18,7 @@ from fusedlinear.planning import planner
 from fusedlinear.planning.plans import Plan
 from fusedlinear.planning.problem import Device, Problem, power_of_two
 from fusedlinear.planning.resources import loads_wide
-from fusedlinear.runtime import forward
+from fusedlinear.runtime import forward, routes
 from fusedlinear.runtime.settings import warn_once
 from fusedlinear.tuning import chain_winners
 
@@ -127,6 +127,18 @@ def keep(problem: Problem, device: Device, plan: Plan) -> None:
                 database.execute(f"PRAGMA user_version = {FORMAT}")
             database.execute("INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?)", (*key, _text(plan)))
             database.execute("COMMIT")
+
+
+@contextmanager
+def on_trial(plans: dict[Problem, Plan]) -> Iterator[None]:
+    """For the length of the block, `plans` stand in for the winners. Nothing is kept."""
+    previous, forward.tuned_plan = forward.tuned_plan, lambda problem, device: plans.get(problem)
+    routes.forget()
+    try:
+        yield
+    finally:
+        forward.tuned_plan = previous
+        routes.forget()
 
 
 forward.tuned_plan = find

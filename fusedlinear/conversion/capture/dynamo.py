@@ -26,6 +26,7 @@ from unittest.mock import patch
 
 import torch
 from torch._dynamo import config, convert_frame, guards, output_graph, pgo, side_effects, source, utils
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.variables import builder, functions, user_defined
 from torch._dynamo.variables import torch as torch_variables
@@ -244,6 +245,38 @@ def _isolated(history: dict[Any, Any]) -> Iterator[None]:
         finally:
             utils.counters.clear()
             utils.counters.update(counters)
+
+
+def _compiled_code() -> list[CodeType]:
+    """Each code object that torch.compile has met."""
+    return [code for reference in convert_frame.input_codes.seen if (code := reference()) is not None]
+
+
+def _retire(entry: Any) -> None:
+    """One cache entry cannot be removed, but it can be made to fit no call and to count for no recompile."""
+    retired = guards.DeletedGuardManagerWrapper("it was compiled for fl.benchmark")
+    # The limit counts entries that were made for the objects in the frame, and no frame has this one.
+    retired.id_matched_objs = {"": weakref.ref(torch)}
+    entry.guard_manager.extra_state.invalidate(entry, retired)
+
+
+@contextmanager
+def compiles_forgotten() -> Iterator[None]:
+    """Undo what torch.compile learns in the block. `torch.compiler.reset` would drop earlier work too."""
+    earlier = {id(code): (code, _debug_get_cache_entry_list(code)) for code in _compiled_code()}
+    # At its limit a function is never compiled again, so the user's entries must not bring us to it.
+    limit = config.recompile_limit + max((len(entries) for _, entries in earlier.values()), default=0)
+    with config.patch(recompile_limit=limit), patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)):
+        try:
+            yield
+        finally:
+            for code in _compiled_code():
+                _, kept = earlier.get(id(code), (code, []))
+                if not kept:
+                    reset_code(code)
+                for entry in _debug_get_cache_entry_list(code):
+                    if entry not in kept and entry.guard_manager.extra_state is not None:
+                        _retire(entry)
 
 
 def _guard_against_shadowing(output: Any) -> None:

@@ -1,0 +1,1 @@
+"""`benchmark`: time a user's model as written, fused and compiled."""

@@ -1,0 +1,47 @@
+"""What `benchmark` found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusedlinear.integration.printing import table
+from fusedlinear.measuring.units import ABSENT, duration, size
+
+OK, WRONG, FAILED = "ok", "wrong", "failed"
+
+
+@dataclass
+class Row:
+    name: str
+    status: str = OK  # a row that is WRONG or FAILED has no time
+    note: str = ""
+    seconds: float | None = None  # the median wall time of one call
+    speedup: float | None = None  # the time as written over this one
+    peak_bytes: int | None = None  # beyond the model and its inputs
+    error: float | None = None  # the error's norm over the reference's; of integers, the share that differ
+
+    def cells(self) -> list[str]:
+        return [
+            self.name,
+            duration(self.seconds) if self.status == OK else self.status,
+            ABSENT if self.speedup is None else f"{self.speedup:.2f}x",
+            size(self.peak_bytes),
+            ABSENT if self.error is None else f"{self.error:.1e}" if self.error else "0",
+        ]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """It prints as a table, and `report["fused"]` is the row of that name."""
+
+    rows: list[Row]
+    caption: str
+
+    def __getitem__(self, name: str) -> Row:
+        return {row.name: row for row in self.rows}[name]
+
+    def __repr__(self) -> str:
+        figures = ("time", "speed-up", "peak memory", "error")
+        notes = [f"{row.name}: {row.note}" for row in self.rows if row.note]
+        text = table(("", *figures), [row.cells() for row in self.rows], right=figures)
+        return "\n".join([text, "", self.caption, *notes])
