@@ -233,6 +233,28 @@ def test_a_model_that_differentiates_runs_with_gradients():
     assert "with gradients" in report.caption and not x.requires_grad
 
 
+def test_a_training_step_is_timed_and_leaves_the_weights_as_they_were():
+    class Learner(Policy):
+        def step(self, x):
+            loss = self.act({"state": x}).square().mean()
+            loss.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            return loss
+
+    learner = Learner()
+    learner.optimizer = torch.optim.SGD(learner.parameters(), 0.1, momentum=0.9)
+    before = copy.deepcopy(learner.state_dict())
+    assert_all_right(fl.benchmark(learner.step, torch.randn(32, 8)))
+    torch.testing.assert_close(learner.state_dict(), before, rtol=0, atol=0)
+    assert not learner.optimizer.state and learner.out.weight.grad is None
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_a_model_with_a_scripted_part_is_fused_around_it():
+    assert_all_right(fl.benchmark(mlp(torch.jit.script(nn.Linear(16, 16))), torch.randn(32, 8)))
+
+
 def test_a_model_that_cannot_be_copied_is_compared_with_itself():
     model = mlp()
     model.lock = threading.Lock()

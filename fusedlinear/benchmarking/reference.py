@@ -50,9 +50,11 @@ class Reference:
             self._watch_one_call()
 
         again, peak_bytes = self.run(Contender(AS_WRITTEN, subject, device))
-        exact = None if self.draws else self._in_float64(peak_bytes)  # draws depend on the dtype
-        self.is_float64, self._exact = exact is not None, exact or self.eager
+        self._exact = self.eager
         self.repeats = _shapes(again) == _shapes(self.eager) and not self._compare(again, self._eps()).fault
+        if self.repeats and not self.draws:  # random numbers depend on the dtype
+            self._exact = self._in_float64(peak_bytes) or self.eager
+        self.is_float64 = self._exact is not self.eager
 
     def _watch_one_call(self) -> None:
         subject, device = self._subject, self._device

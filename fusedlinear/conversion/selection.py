@@ -128,12 +128,13 @@ class Survey:
             inside = Contents(other_networks=1)
             if not _is_other_network(module):
                 inside = _total(self._members(module).values())
+            forward = inspect.getattr_static(type(module), "forward")  # a scripted class's would raise
             is_layer_or_list = isinstance(module, CONTAINERS) or not inside.modules
             self._contents[id(module)] = inside._replace(
                 modules=inside.modules + 1,
                 own_layers=inside.own_layers if is_layer_or_list else 0,
                 attention=inside.attention + bool(ATTENTION.search(type(module).__name__)),
-                user_modules=inside.user_modules + (not _is_torchs(type(module).forward)),
+                user_modules=inside.user_modules + (not _is_torchs(forward)),
             )
         return self._contents[id(module)]
 
