@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 from dataclasses import dataclass
 
-from fusedlinear.integration.printing import table
+from fusedlinear.integration.preserve import preserved
 from fusedlinear.measuring.units import ABSENT, duration, size
 
 OK, WRONG, FAILED = "ok", "wrong", "failed"
+TABLE_WIDTH = 80
 
 
 @dataclass
@@ -40,8 +42,16 @@ class Report:
     def __getitem__(self, name: str) -> Row:
         return {row.name: row for row in self.rows}[name]
 
+    @preserved(None)  # rich draws from Python's random module
     def __repr__(self) -> str:
-        figures = ("time", "speed-up", "peak memory", "error")
+        from rich import box
+        from rich.console import Console
+        from rich.table import Column, Table
+
+        figures = [Column(each, justify="right") for each in ("time", "speed-up", "peak memory", "error")]
+        table, text = Table("", *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False), io.StringIO()
+        for row in self.rows:
+            table.add_row(*row.cells())
+        Console(file=text, width=TABLE_WIDTH, color_system=None, force_jupyter=False).print(table)
         notes = [f"{row.name}: {row.note}" for row in self.rows if row.note]
-        text = table(("", *figures), [row.cells() for row in self.rows], right=figures)
-        return "\n".join([text, "", self.caption, *notes])
+        return "\n".join([text.getvalue(), self.caption, *notes])

@@ -128,7 +128,7 @@ def _reshard(model: nn.Module | None) -> None:
 
 @contextmanager
 def preserved(model: nn.Module | None, *others: object) -> Iterator[None]:
-    """At the block's end, put back the random states, and all that `model` and `others` hold at any depth."""
+    """When the block ends, put back all that the arguments hold, at any depth, and the random states."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with torch.random.fork_rng(devices), ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
