@@ -141,7 +141,6 @@ def benchmark(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Re
         device = _device(subject)
         from fusedlinear.conversion.capture.dynamo import compiles_forgotten  # imports Dynamo, in seconds
 
-        stack.enter_context(device.current())
         stack.enter_context(compiles_forgotten())
         # Inside the user's autocast, weights that were cast without gradients would serve their next call.
         stack.callback(torch.clear_autocast_cache)
