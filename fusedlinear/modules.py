@@ -61,14 +61,16 @@ class _HasActivations(nn.Module):
     def apply(self: M, fn: Callable[[nn.Module], None]) -> M:
         """Also shows `fn` a module for each named activation. Those are called while one has a hook."""
         own = self._own_activations()
-        shown = self._hooked if self._is_hooked() else tuple(custom.as_module(each) or each for each in own)
+        shown: Any = (
+            self._hooked if self._is_hooked() else tuple(custom.as_module(each) or each for each in own)
+        )
         for activation, module in zip(own, shown, strict=True):
             if module is not activation:
                 fn(module)
         self._hooked = shown
         if not self._is_hooked():
             del self._hooked
-        return super().apply(fn)  # type: ignore[misc]
+        return super().apply(fn)
 
 
 class FusedLinear(_HasActivations):
