@@ -275,7 +275,7 @@ def test_it_says_when_it_cannot_check(finish, reason):
     assert all(row.seconds and row.error is None and reason in row.note for row in report.rows)
 
 
-@pytest.mark.filterwarnings("ignore:fusedlinear")
+@pytest.mark.filterwarnings("error:fusedlinear")
 def test_it_says_when_nothing_was_fused():
     assert "nothing was fused" in fl.benchmark(nn.Embedding(4, 2), torch.arange(4))["fused"].note
 
@@ -285,6 +285,8 @@ def test_bad_arguments_and_the_models_own_errors_are_raised():
         fl.benchmark(lambda x: x, torch.ones(1))
     with pytest.raises(ValueError, match="on meta; expected the CPU or one CUDA device"):
         fl.benchmark(mlp().to("meta"), torch.ones(1, 8, device="meta"))
+    with torch.autograd.profiler.profile(), pytest.raises(RuntimeError, match="outside your own profile"):
+        fl.benchmark(mlp(), torch.ones(1, 8))
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied") as caught:
         fl.benchmark(mlp(), torch.ones(1, 7))
     assert caught.value.__context__ is None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlinear.benchmarking.values import leaves
-from fusedlinear.conversion.install import fuse
+from fusedlinear.conversion.install import install_all
 from fusedlinear.conversion.private import uncompiled
 from fusedlinear.integration.preserve import preserved
 from fusedlinear.measuring.devices import Call, Cpu
@@ -102,7 +102,7 @@ class Contender:
         self._tuned: dict[Problem, Plan] | None = None
         with self.installed():
             if variant.is_fused:
-                fuse(subject.module)
+                install_all(subject.module)  # `fuse` would use up its one warning
             function = _compiled(subject.bound(), draws) if variant.is_compiled else subject.bound()
             if variant.autocast:  # entered at each call, so that each pays for casting the weights
                 function = torch.autocast(device.device.type, variant.autocast)(function)

@@ -14,6 +14,7 @@ from fusedlinear.benchmarking.contenders import Contender, Subject, Variant, lin
 from fusedlinear.benchmarking.reference import Reference
 from fusedlinear.benchmarking.report import FAILED, WRONG, Report, Row
 from fusedlinear.benchmarking.values import leaves
+from fusedlinear.conversion.private import is_profiling
 from fusedlinear.integration.dispatch import record
 from fusedlinear.integration.owner import module_of
 from fusedlinear.integration.preserve import preserved
@@ -136,6 +137,8 @@ def benchmark(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Re
     """
     if (module := module_of(model)) is None:
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module or a method of one")
+    if is_profiling():
+        raise RuntimeError("a profiler would distort the times; call benchmark outside your own profile")
     subject = Subject(module, model, inputs, keywords)
     with subject.preserved(), ExitStack() as stack:
         device = _device(subject)
