@@ -14,22 +14,17 @@ def assemble(
 ) -> tuple[Network, list[Operand]]:
     """The network and its tensors. Each term lies under the source that it computes, after those it reads."""
     parts = [part for term in terms.values() for part in term.walk()]
-    reads = [
-        each
-        for part in parts
-        for each in part.reads
-        if isinstance(each, Operand) and each.source not in terms
-    ]
+
+    def from_outside(part: Term) -> list[Operand]:
+        return [each for each in part.reads if isinstance(each, Operand) and each.source not in terms]
+
+    reads = [each for part in parts for each in from_outside(part)]
     inputs = sorted(dict.fromkeys(filter(follows_batch, reads)), key=lambda each: -each.rank)
     inputs = inputs or [max(reads, key=lambda each: each.rank)]  # such as a table of learned codes
     # A tensor that is both a read and a parameter is passed twice, since it may be laid out in two ways.
     tensors = {(each, True): None for each in inputs}
     for part in parts:
-        tensors |= {
-            (each, True): None
-            for each in part.reads
-            if isinstance(each, Operand) and each.source not in terms
-        }
+        tensors |= {(each, True): None for each in from_outside(part)}
         tensors |= {(each, False): None for each in part.params}
     numbers = {key: at for at, key in enumerate(tensors)}
     stages: list[Stage] = []

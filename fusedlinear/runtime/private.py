@@ -94,7 +94,7 @@ def below_vmap(
     level = torch._C._functorch.current_level()
     unwrapped = [torch._C._functorch._unwrap_batched(tensor, level) for tensor in tensors]
     with temporarily_pop_interpreter_stack():
-        plain = [tensor if axis is None else tensor.movedim(axis, 0) for tensor, axis in unwrapped]
+        plain = [tensor.movedim(axis, 0) if axis else tensor for tensor, axis in unwrapped]
         results = function(plain, [axis is not None for _, axis in unwrapped])
     if results is None:
         return None

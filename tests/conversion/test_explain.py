@@ -153,6 +153,17 @@ def test_reasons_beyond_the_layer():
     assert ["hooked or wrapped" in each for each in reasons(fl.explain(model, rows())).values()] == [True] * 2
 
 
+def test_attentions_layers_say_so():
+    def forward(self, x, cache=None):
+        return self.a(x) @ self.b(x).T
+
+    model = type("Attention", (type(net(forward)),), {})()
+    model.a, model.b = nn.Linear(4, 4), nn.Linear(4, 4)
+    report = fl.explain(model, rows())
+    assert reasons(report) == dict.fromkeys("ab", "it is part of attention, which does not fuse")
+    assert "a, b (2 alike): 4-4 [left alone]" in str(report)
+
+
 def test_the_reasons_are_those_of_the_given_call():
     model = fl.fuse(net(lambda s, x, raw=False: s.a(x) if raw else s.a(x).relu(), b=None, c=None))
     model(rows()), model(rows(), raw=True)

@@ -28,6 +28,8 @@ from fusedlinear.runtime.routes import Route, torch_route
 from fusedlinear.runtime.settings import LAUNCH, state
 from fusedlinear.runtime.support import kernel_device
 
+REPLANNED = "not the first plan: a compiled kernel spilled or failed, or a result had another layout"
+
 
 def computes(network: Network, widths: Sequence[int]) -> str:
     """The widths of its layers, with a comma where the next does not follow on, and its other stages."""
@@ -124,7 +126,9 @@ def explained(route: Route, network: Network, tensors: Sequence[Tensor]) -> Rout
         except Unfit:
             return name, text
         plan = chosen_plan(state.backend, problem, facts)
-        return name, _description(problem, plan, facts) if describe(problem, plan) == text else text
+        if describe(problem, plan) == text:
+            return name, _description(problem, plan, facts)
+        return name, f"{text}; {REPLANNED}"
 
     return Route(route.run, describe_in_full)
 

@@ -13,6 +13,7 @@ from fusedlinear.conversion.explain.launches import computes
 from fusedlinear.conversion.explain.report import LEFT_ALONE, Row
 from fusedlinear.conversion.notes import NOTHING_FOLLOWS, Note
 from fusedlinear.conversion.private import unbatched, viewed
+from fusedlinear.conversion.selection import ATTENTION
 from fusedlinear.conversion.stock import is_our_module
 from fusedlinear.integration.dispatch import Call
 from fusedlinear.integration.owner import owner_of
@@ -108,6 +109,10 @@ def _left_alone(
             reasons |= {names[each]: "its FusedMLP is hooked or wrapped" for each in module.children()}
         elif (owner := owner_of(module)) and "forward" in owner.routes:
             reasons |= {names[each]: NOTHING_FOLLOWS for each in module.modules()}
+        elif ATTENTION.search(type(module).__name__):
+            reasons |= {
+                names[each]: "it is part of attention, which does not fuse" for each in module.children()
+            }
     for kind, subject, reason in notes:  # outer methods come first
         if kind == "declined" and isinstance(subject, nn.Module):
             matrices = [each for each in subject.parameters(recurse=False) if each.dim() in (2, 3)]

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dis
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
@@ -25,6 +23,7 @@ from fusedlinear.conversion.private import compile_backend_of, is_profiling, unc
 from fusedlinear.integration.dispatch import record
 from fusedlinear.integration.owner import module_of, owner_of
 from fusedlinear.integration.preserve import preserved
+from fusedlinear.integration.printing import drops_result
 from fusedlinear.network.twin import twin
 from fusedlinear.runtime.routes import torch_route
 from fusedlinear.runtime.settings import state
@@ -94,12 +93,6 @@ def _report(model: Callable[..., Any], inputs: tuple[Any, ...], keywords: dict[s
     return Report(fused, left_alone, is_preview, is_h100_plan, is_compiled, before.total(), after)
 
 
-def _drops_result(frame: FrameType) -> bool:
-    """Whether `frame` throws away the result of the call that it is making."""
-    following = next(step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
-    return following.opname == "POP_TOP"
-
-
 def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Report:
     """Count the operations of `model(*inputs, **keywords)` before and after fusing, and show each launch.
 
@@ -113,6 +106,6 @@ def explain(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Repo
             "explain counts operations with torch's profiler; call it outside your own profile"
         )
     report = _report(model, inputs, keywords)
-    if _drops_result(sys._getframe(1)):
+    if drops_result(sys._getframe(1)):
         print(report)
     return report
