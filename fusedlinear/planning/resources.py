@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 
+from fusedlinear.network.stages import Reduce
 from fusedlinear.planning.plans import ChainStep, LayerStep, operand_bytes
 from fusedlinear.planning.problem import ALIGNMENT, BYTES, Device, Layout, Problem, Product
 from fusedlinear.planning.tiling import Run, Tiling, operand_registers, tiles_of
@@ -159,8 +160,17 @@ def _product_registers(problem: Problem, step: ChainStep, device: Device, produc
     return most + _waiting_bytes(problem, step, product) / 4 * share
 
 
+def _reduction_registers(problem: Problem, step: ChainStep) -> float:
+    """A reduction holds its whole row in float32, beside the parameters and statistics of a tile."""
+    reads, share = tiling(problem, step).reads, step.rows / (32 * step.warps)
+    widths = [
+        reads[value].held for value, stage in problem.network.numbered() if isinstance(stage.op, Reduce)
+    ]
+    return max(((width + min(width, step.chunk) / 2) * share for width in widths), default=0)
+
+
 def registers(problem: Problem, step: ChainStep, device: Device) -> int:
-    """Of one thread, at the product that needs the most."""
+    """Of one thread, at the stage that needs the most."""
     share, products = step.rows / (32 * step.warps), problem.products
     if step.arithmetic == "vector" or not products:
         most = 2 * share * max(problem.widths)
@@ -168,6 +178,7 @@ def registers(problem: Problem, step: ChainStep, device: Device) -> int:
         most = share * max(each.inputs + each.outputs for each in products)
     else:
         most = max(_product_registers(problem, step, device, each) for each in products)
+        most = max(most, _reduction_registers(problem, step))
         if step.arithmetic == "split" and step.rows >= WARPGROUP_ROWS and step.streamed:
             most += SPLITTING_REGISTERS
     if step.resident:  # the next tile of each input
