@@ -104,7 +104,18 @@ def compile_all(cases, gpu):
     from fusedlinear.runtime.triton.driver import Kernel
 
     kept, keep, report = [], Kernel._keep, {}
-    Kernel._keep = lambda self, compiled, run: (kept.append(compiled), keep(self, compiled, run))
+
+    def keep_if_launched(self, compiled, run):
+        """A kernel that spills is compiled and then dropped for a smaller one."""
+
+        def launch(*arguments):
+            if not any(each is compiled for each in kept):
+                kept.append(compiled)
+            run(*arguments)
+
+        keep(self, compiled, launch)
+
+    Kernel._keep = keep_if_launched
     for case in cases:
         routes.forget()
         del kept[:]
