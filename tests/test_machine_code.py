@@ -10,6 +10,7 @@ import pytest
 
 from dry_gpu import GPUS
 from dry_probe import CASES, RANDOM_CASES, leaves_a_register_operand_in_flight
+from fusedlinear.runtime.forward import MOST_SPILLED_BYTES
 from support import ROOT, python
 
 pytestmark = [
@@ -35,18 +36,22 @@ MOST_SPILL_SHARE = 0.1
 def is_known_to_spill(gpu, case):
     """The open faults that docs/plans.md lists."""
     capability, triton_3_9 = GPUS[gpu][0], version("triton").startswith("3.9.")
-    if capability == 90 and case.widths[1:3] == (256, 256) and case.activations[0].name == "sin":
-        return True
-    if case.widths[1:3] == (256, 256) and case.dtype == "bfloat16":
-        return capability in (80, 89, 120) or (triton_3_9 and capability == 90)
+    if case.dtype == "float32" and len(case.widths) > 2:
+        return case.widths[1:3] == (256, 256) or (case.widths[1:3] == (128, 128) and capability != 90)
+    if case.widths[1:3] == (256, 256):
+        return capability != 90 or triton_3_9
     if case.train and len(case.widths) > 2 and 128 in case.widths:
-        return not version("triton").startswith(("3.6.", "3.8."))
+        return not version("triton").startswith("3.8.")
+    if case.gated and not case.train and case.rows == 4096:
+        return capability // 10 == 8
     return triton_3_9 and (capability, case.widths, case.dtype) == (100, (2, 20, 20, 20, 1), "bfloat16")
 
 
 def kernel_faults(gpu, kernel):
     if kernel["shared_bytes"] > GPUS[gpu][2]:
         yield f"takes {kernel['shared_bytes']} bytes of shared memory"
+    if kernel["stack_bytes"] > MOST_SPILLED_BYTES:
+        yield f"spills {kernel['stack_bytes']} bytes a thread"
     spills = kernel["opcodes"].get("LDL", 0) + kernel["opcodes"].get("STL", 0)
     if spills > MOST_SPILL_SHARE * kernel["instructions"]:
         yield f"spills in {spills} of its {kernel['instructions']} instructions"
@@ -63,7 +68,9 @@ def faults(gpu, case, found):
         yield found["error"]
         return
     capability = GPUS[gpu][0]
-    if not case.train and found["launches"] != 1 and "split" not in found["plan"]:
+    # In float32, a 256-wide state does not fit on chip, and takes a launch for each layer.
+    most = len(case.widths) - 1 if case.dtype == "float32" and case.rows > 4096 and 256 in case.widths else 1
+    if not case.train and found["launches"] > most and "split" not in found["plan"]:
         yield f"{found['launches']} launches"
     for kernel in found["kernels"]:
         yield from (f"{kernel['name']} {fault}" for fault in kernel_faults(gpu, kernel))

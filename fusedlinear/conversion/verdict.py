@@ -31,10 +31,10 @@ class _Verdict:
 
 
 class _FirstCall:
-    """Stands in for a route until that has tried to fuse something, and so costs later calls nothing."""
+    """Stands in for the route of `forward` until that has tried to fuse something, and so costs later calls nothing."""
 
-    def __init__(self, route: Any, name: str, verdict: _Verdict) -> None:
-        self._route, self._name, self._verdict = route, name, verdict
+    def __init__(self, route: Any, verdict: _Verdict) -> None:
+        self._route, self._verdict = route, verdict
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._route, name)
@@ -44,8 +44,8 @@ class _FirstCall:
         counts = listener.notes is None and not any(map(nn.parameter.is_lazy, args[0].parameters()))
         result = self._route.call(function, args, kwargs)
         owner = owner_of(args[0])
-        if counts and self._route.has_tried and owner and self._name in owner.routes:
-            owner.routes[self._name] = self._route
+        if counts and self._route.has_tried and owner and "forward" in owner.routes:
+            owner.routes["forward"] = self._route
             self._verdict.waiting.discard(id(args[0]))
             self._verdict.give()
         return result
@@ -68,5 +68,6 @@ def expect_a_gain(model: nn.Module) -> None:
     for module in _outermost(model):
         verdict.waiting.add(id(module))
         routes = owner_of(module).routes  # type: ignore[union-attr]
-        routes.update({name: _FirstCall(route, name, verdict) for name, route in routes.items()})
+        if "forward" in routes:  # another method, such as one that sets modes, says little of the model
+            routes["forward"] = _FirstCall(routes["forward"], verdict)
     verdict.give()

@@ -336,6 +336,24 @@ def test_fuse_says_once_that_it_has_found_nothing(verdicts):
         assert len(verdicts) == 1 and type(model).__name__ in verdicts.pop()
 
 
+def test_a_method_that_computes_nothing_gives_no_verdict(verdicts):
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.actor = mlp()
+
+        def set_training_mode(self, mode):
+            self.actor.train(mode)
+
+        def forward(self, x):
+            return self.actor(x)
+
+    agent = fl.fuse(Agent())
+    agent.set_training_mode(False)
+    agent(rows())
+    assert not verdicts
+
+
 def test_fuse_is_silent_if_any_part_gains(verdicts):
     blocks = fl.fuse(nn.ModuleList([nn.Sequential(nn.Linear(4, 4)), mlp()]))
     for model in (*blocks, fl.fuse(net(draws, a=mlp())), fl.fuse(Policy()), fl.fuse(fl.FusedMLP([4, 4, 4]))):
