@@ -35,16 +35,14 @@ MOST_SPILL_SHARE = 0.1
 
 def is_known_to_spill(gpu, case):
     """The open faults that docs/plans.md lists."""
-    capability, triton_3_9 = GPUS[gpu][0], version("triton").startswith("3.9.")
+    capability = GPUS[gpu][0]
     if case.dtype == "float32" and len(case.widths) > 2:
         return case.widths[1:3] == (256, 256) or (case.widths[1:3] == (128, 128) and capability != 90)
     if case.widths[1:3] == (256, 256):
-        return capability != 90 or triton_3_9
+        return capability != 90
     if case.train and len(case.widths) > 2 and 128 in case.widths:
-        return not version("triton").startswith("3.8.")
-    if case.gated and not case.train and case.rows == 4096:
-        return capability // 10 == 8
-    return triton_3_9 and (capability, case.widths, case.dtype) == (100, (2, 20, 20, 20, 1), "bfloat16")
+        return version("triton").startswith("3.6.")
+    return case.gated and case.rows == 4096 and capability // 10 == 8
 
 
 def kernel_faults(gpu, kernel):

@@ -31,7 +31,7 @@ class _Verdict:
 
 
 class _FirstCall:
-    """Stands in for the route of `forward` until that has tried to fuse something, and so costs later calls nothing."""
+    """Stands in for the route of `forward` until that has tried to fuse, and so costs later calls nothing."""
 
     def __init__(self, route: Any, verdict: _Verdict) -> None:
         self._route, self._verdict = route, verdict
