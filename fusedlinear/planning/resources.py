@@ -16,6 +16,7 @@ WARPGROUP_ROWS = 64  # below this, Hopper and later fall back to their slower te
 BARRIER_BYTES = 512
 ADDRESS_REGISTERS = 24
 SPLITTING_REGISTERS = 24  # for the pieces of the weights that a loop has fetched ahead
+TALL_STREAM_REGISTERS = 72  # that eight warps take more than four in compiled streams for sm_80 and sm_89
 
 tiling = functools.lru_cache(maxsize=1024)(Tiling)
 
@@ -181,6 +182,8 @@ def registers(problem: Problem, step: ChainStep, device: Device) -> int:
         most = max(most, _reduction_registers(problem, step))
         if step.arithmetic == "split" and step.rows >= WARPGROUP_ROWS and step.streamed:
             most += SPLITTING_REGISTERS
+        elif step.rows > WARPGROUP_ROWS and step.streamed and not has_warpgroups(device):
+            most += TALL_STREAM_REGISTERS
     if step.resident:  # the next tile of each input
         most += (
             sum(padded(width, step) for width in problem.widths[: problem.network.inputs])

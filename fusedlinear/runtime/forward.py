@@ -25,7 +25,7 @@ from fusedlinear.runtime.problems import ScatteredRows, Unfit, has_plain_rows, i
 from fusedlinear.runtime.routes import Route, by_exact_shapes, joined, torch_route
 from fusedlinear.runtime.support import kernel_device, refuse
 
-MOST_SPILLED_BYTES = 192  # a thread's; they stay in cache, and cost less than a cut's trip through memory
+MOST_SPILLED_BYTES = 128  # a thread's; up to here they stay in the first-level cache and cost little
 MOST_STEPS_DOWN = 2  # each is another compile
 
 # Gives the plan that `tune` has found best, if any. The tuning package puts its own here.
