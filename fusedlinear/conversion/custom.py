@@ -26,8 +26,9 @@ from fusedlinear.conversion.match.rewrite import fuse_graph
 from fusedlinear.conversion.private import children, dynamo_callback, transform_traced_graph
 from fusedlinear.integration import dispatch
 from fusedlinear.network.activations import IDENTITY, Activation
-from fusedlinear.network.chain import PRODUCT, Chain
+from fusedlinear.network.chain import Chain
 from fusedlinear.network.graph import Network
+from fusedlinear.network.stages.elementwise import MULTIPLY
 from fusedlinear.network.stages.spelling import Term
 from fusedlinear.runtime.checks import check_call
 from fusedlinear.runtime.private import (
@@ -89,7 +90,7 @@ def _stock_network(
         terms[position] = found[0]
         results.append(found[1])
     if gated:
-        terms[len(terms)] = Term(PRODUCT, (results[2], results[4]))
+        terms[len(terms)] = Term(MULTIPLY, (results[2], results[4]))
     bindings = stock.class_bindings(classes) + stock.function_bindings(each.function for each in readings)
     return _Stock(*layers.network_for(terms), bindings) if bindings.are_stock() else None
 

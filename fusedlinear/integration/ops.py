@@ -53,7 +53,7 @@ def _as_results(network: Network, tensors: Sequence[Tensor], outputs: Sequence[T
     results = []
     for at, y in zip(network.outputs, outputs, strict=True):
         memory_format = output_format(network, tensors[0]) if y.dim() == 4 else torch.contiguous_format
-        is_view = network.stages[at - network.tensors].op.is_view
+        is_view = network.producer(at).op.is_view
         results.append(
             y.clone(memory_format=memory_format) if is_view else y.contiguous(memory_format=memory_format)
         )

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fusedlinear.network.activations import TABLE
-from fusedlinear.network.chain import PRODUCT, Chain, network_of
+from fusedlinear.network.chain import Chain, network_of
 from fusedlinear.network.graph import Network
 from fusedlinear.network.stages import Elementwise, Linear, Op, Reduce
 from fusedlinear.network.stages.base import TorchForm
+from fusedlinear.network.stages.elementwise import MULTIPLY
 from fusedlinear.network.twin import form_in, in_dtype
 
 ACCUMULATOR_ROUNDINGS = 4  # without them torch fails against itself with its sums reordered
@@ -25,7 +26,7 @@ def _carried(op: Op, axis: int, operands: list[Tensor], sizes: list[Tensor]) -> 
         return op.activation.gain * sizes[0]
     if isinstance(op, Reduce) and op.name in TABLE:
         return sizes[0]
-    if op == PRODUCT and all(size.any() for size in sizes):  # a gate
+    if op == MULTIPLY and all(size.any() for size in sizes):  # a gate
         return sizes[0].clamp(min=1) * sizes[1]
     # Otherwise by how far the result moves with each read. Signs alternate, or a norm would cancel the move.
     form = form_in(op, torch.float64, axis)
@@ -67,7 +68,7 @@ def magnitudes(network: Network, tensors: Sequence[Tensor]) -> list[Tensor]:
             sizes.append(form(x + sizes[reads[0]] if carries else x, *others))
         else:
             carried = _carried(op, network.axis, operands, [sizes[at] for at in reads])
-            is_formula = isinstance(op, Elementwise) and not op.activation and op != PRODUCT
+            is_formula = isinstance(op, Elementwise) and not op.activation and op != MULTIPLY
             follows_no_layer = layers.isdisjoint(network.ancestors(value))
             if op.instructions and (follows_no_layer or (carries and is_formula)):
                 carried = carried + values[-1].double().abs()

@@ -11,10 +11,10 @@ from typing import NamedTuple, TypeVar
 
 from fusedlinear.network.activations import IDENTITY, Activation
 from fusedlinear.network.graph import Network, Stage
-from fusedlinear.network.stages import READ, Elementwise, Linear, Reduce
+from fusedlinear.network.stages import Elementwise, Linear, Reduce
+from fusedlinear.network.stages.elementwise import MULTIPLY
 
 T = TypeVar("T")
-PRODUCT = Elementwise("mul", (READ, READ))
 
 
 class Chain(NamedTuple):
@@ -67,7 +67,7 @@ def network_of(chain: Chain, keep_sums: bool = False) -> Network:
             op = Elementwise.of(activation) if activation.kind.elementwise else Reduce(activation.name)
             value = add(Stage(op, (value,)))
         results.append(value)
-    result = add(Stage(PRODUCT, tuple(results[1:]))) if chain.gated else results[-1]
+    result = add(Stage(MULTIPLY, tuple(results[1:]))) if chain.gated else results[-1]
     return Network.of(1, tensors, stages, (result, *sums) if keep_sums else (result,))
 
 
@@ -82,12 +82,12 @@ class Found(NamedTuple):
 def _sole_reader(network: Network, value: int) -> tuple[int, Stage] | None:
     if value in network.outputs or len(readers := network.readers[value]) != 1:
         return None
-    return readers[0], network.stages[readers[0] - network.tensors]
+    return readers[0], network.producer(readers[0])
 
 
 def _layer(network: Network, value: int) -> Found:
     """The layer whose product is `value`, with the named activation that alone reads it."""
-    _, reads, params = network.stages[value - network.tensors]
+    _, reads, params = network.producer(value)
     activation, values = IDENTITY, [value]
     if (
         (reader := _sole_reader(network, value))
@@ -116,7 +116,7 @@ def chains_in(network: Network) -> Iterator[Found]:
     while layers:
         found = layers.pop(min(layers))
         reader = _sole_reader(network, found.values[-1])
-        if reader and reader[1].op == PRODUCT:
+        if reader and reader[1].op == MULTIPLY:
             others = [by_result.get(at) for at in reader[1].reads if at != found.values[-1]]
             other = layers.get(others[0]) if others and others[0] is not None else None
             if other and other.tensors[0] == found.tensors[0] and _sole_reader(network, other.values[-1]):

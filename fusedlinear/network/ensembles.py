@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 
 from fusedlinear.network.graph import Network, Stage
-from fusedlinear.network.stages import PARAM, READ, Elementwise, Join, Linear, Op, Reduce
-
-ADD, MULTIPLY = Elementwise("add", (READ, READ)), Elementwise("mul", (READ, READ))
+from fusedlinear.network.stages import PARAM, Elementwise, Join, Linear, Op, Reduce
+from fusedlinear.network.stages.elementwise import ADD, MULTIPLY
 
 
 @functools.lru_cache(maxsize=1024)

@@ -57,7 +57,11 @@ class Network:
 
     def stage(self, value: int) -> Stage | None:
         """The stage that computes `value`, or None for a tensor of the call."""
-        return self.stages[value - self.tensors] if value >= self.tensors else None
+        return self.producer(value) if value >= self.tensors else None
+
+    def producer(self, value: int) -> Stage:
+        """The stage that computes `value`, which must not be a tensor of the call."""
+        return self.stages[value - self.tensors]
 
     @functools.cached_property
     def readers(self) -> list[list[int]]:
@@ -89,7 +93,7 @@ class Network:
     def part(self, values: Collection[int], outputs: Sequence[int] | None = None) -> Part:
         """The stages that compute `values`. By default its outputs are those that anything else needs."""
         inside = sorted(values)
-        stages = [self.stages[value - self.tensors] for value in inside]
+        stages = [self.producer(value) for value in inside]
         if outputs is None:
             members = set(inside)
             outputs = [

@@ -27,12 +27,12 @@ def _may_overwrite(network: Network, value: int, reader: int) -> bool:
         or network.readers[value][-1] != reader
     ):
         return False
-    return not any(network.stages[each - network.tensors].op.is_view for each in network.readers[value])
+    return not any(network.producer(each).op.is_view for each in network.readers[value])
 
 
 def overwrites(network: Network, value: int) -> bool:
     """Whether `twin_in_place` computes `value` in the memory of its first read, if their shapes agree."""
-    op, reads, _ = network.stages[value - network.tensors]
+    op, reads, _ = network.producer(value)
     return op.in_place_form() is not None and _may_overwrite(network, reads[0], value)
 
 

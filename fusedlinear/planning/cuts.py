@@ -83,7 +83,7 @@ def section(network: Network, start: int, stop: int) -> Section:
     ]
     values, waiting = set(own), list(own)
     while waiting:
-        for read in network.stages[waiting.pop() - network.tensors].reads:
+        for read in network.producer(waiting.pop()).reads:
             if read >= network.tensors and read not in placed and read not in values:
                 values.add(read)
                 waiting.append(read)

@@ -9,7 +9,6 @@ from fusedlinear.network.graph import Part
 from fusedlinear.planning.problem import BYTES, Problem, cdiv
 
 SMALLEST_K = 16  # of a tensor-core product
-SMALLEST_N = 8
 
 # Each addition to an accumulator rounds at the size of the whole sum, so a long sum is made in RUNS runs.
 RUNS = 16
@@ -97,7 +96,7 @@ class LayerStep:
 
     def largest_pass(self, problem: Problem) -> Pass:
         """Staged weights take up to half of the scratch memory, and whole tiles of rows take the rest."""
-        n, width = problem.products[0].outputs, problem.products[0].outputs
+        n = width = problem.products[0].outputs
         if self.bytes_for(problem, 0, n) > MOST_SCRATCH_BYTES // 2:
             # The last part also takes what is left over, up to PASS_OUTPUTS more.
             fitting = MOST_SCRATCH_BYTES // 2 // self.bytes_for(problem, 0, PASS_OUTPUTS)
@@ -136,9 +135,8 @@ class ChainStep:
     warps: int
     arithmetic: str = "native"
     resident: bool = False  # the weights stay on chip, and a program walks over many tiles
-    streamed: int = (
-        0  # if not 0, wide values are never whole: a loop makes and uses so many columns at a time
-    )
+    # If not 0, a wide value is never held whole: a loop makes and uses this many columns at a time.
+    streamed: int = 0
     stages: int = 1  # of that loop's pipeline
 
     def __str__(self) -> str:

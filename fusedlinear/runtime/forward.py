@@ -165,6 +165,15 @@ def with_dense_inputs(network: Network, tensors: Sequence[Tensor]) -> list[Tenso
     return [each.contiguous() if at < network.inputs else each for at, each in enumerate(tensors)]
 
 
+def problem_and_tensors(network: Network, tensors: Sequence[Tensor]) -> tuple[Problem, list[Tensor]]:
+    """As `problem_of`, with the tensors that it describes: inputs with scattered rows are made contiguous."""
+    try:
+        return problem_of(network, tensors), list(tensors)
+    except ScatteredRows:
+        dense = with_dense_inputs(network, tensors)
+        return problem_of(network, dense), dense
+
+
 def _choose_for_shapes(backend: str, network: Network, facts: Device, tensors: Sequence[Tensor]) -> Route:
     try:
         problem = problem_of(network, tensors)

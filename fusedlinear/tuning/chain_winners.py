@@ -28,7 +28,7 @@ CHAIN_FIELDS = ("rows", "warps", "arithmetic", "resident")
 
 def _activation_after(network: Network, value: int) -> Activation:
     for reader in network.readers[value]:
-        op = network.stages[reader - network.tensors].op
+        op = network.producer(reader).op
         if isinstance(op, Elementwise) and op.activation:
             return op.activation
         if isinstance(op, Reduce) and op.name in TABLE:

@@ -26,9 +26,9 @@ from fusedlinear.planning.plans import Plan, describe
 from fusedlinear.planning.problem import Device, Problem
 from fusedlinear.runtime import routes
 from fusedlinear.runtime.checks import autocast_dtype
-from fusedlinear.runtime.forward import plan_route, with_dense_inputs
+from fusedlinear.runtime.forward import plan_route, problem_and_tensors
 from fusedlinear.runtime.private import transformed
-from fusedlinear.runtime.problems import ScatteredRows, Unfit, problem_of
+from fusedlinear.runtime.problems import Unfit
 from fusedlinear.runtime.settings import state, warn_once
 from fusedlinear.runtime.support import kernel_device
 from fusedlinear.runtime.triton.random_tensors import Random
@@ -99,10 +99,7 @@ class _Collector(list[Any]):
         if not isinstance(facts := kernel_device(state.backend, tensors), Device):
             return
         with suppress(Unfit):
-            try:
-                problem = problem_of(call.network, tensors)
-            except ScatteredRows:
-                problem = problem_of(call.network, tensors := with_dense_inputs(call.network, tensors))
+            problem, tensors = problem_and_tensors(call.network, tensors)
             self.tasks.setdefault(problem, Task(problem, facts, tensors, autocast_dtype(tensors[0].device)))
 
 

@@ -22,8 +22,8 @@ from fusedlinear.planning.chain_candidates import MOST_LAYERS, chain_steps
 from fusedlinear.planning.costs import torch_fuses
 from fusedlinear.planning.plans import ChainStep, LayerStep, Plan, Step, TorchStep, describe, describe_step
 from fusedlinear.planning.problem import H100, Device, Problem
-from fusedlinear.runtime.forward import chosen_plan, with_dense_inputs
-from fusedlinear.runtime.problems import ScatteredRows, Unfit, problem_of
+from fusedlinear.runtime.forward import chosen_plan, problem_and_tensors
+from fusedlinear.runtime.problems import Unfit, problem_of
 from fusedlinear.runtime.routes import Route, torch_route
 from fusedlinear.runtime.settings import LAUNCH, state
 from fusedlinear.runtime.support import kernel_device
@@ -105,14 +105,6 @@ def _description(problem: Problem, plan: Plan, facts: Device) -> str:
     return _folded(steps + _why_cut(problem, plan, facts))
 
 
-def _problem(network: Network, tensors: Sequence[Tensor]) -> tuple[Problem, Sequence[Tensor]]:
-    try:
-        return problem_of(network, tensors), tensors
-    except ScatteredRows:
-        dense = with_dense_inputs(network, tensors)
-        return problem_of(network, dense), dense
-
-
 def explained(route: Route, network: Network, tensors: Sequence[Tensor]) -> Route:
     """The real route, described in full if it has taken the planner's plan."""
 
@@ -142,7 +134,7 @@ def _mark_launches(count: int) -> None:
 def _forward_on_h100(network: Network, tensors: Sequence[Tensor]) -> Route:
     """Each section runs on its twin, and is counted as the launches that it would take."""
     try:
-        problem, dense = _problem(network, tensors)
+        problem, dense = problem_and_tensors(network, tensors)
     except Unfit as error:
         return torch_route(twin(network), str(error))
     plan = chosen_plan("auto", problem, H100)

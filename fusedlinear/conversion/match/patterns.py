@@ -12,18 +12,17 @@ from fusedlinear.conversion.match.formulas import spelled_activation
 from fusedlinear.conversion.match.nodes import example, name_of, shape_of
 from fusedlinear.conversion.match.steps import Step, Steps
 from fusedlinear.conversion.match.views import only_reshapes
-from fusedlinear.network.stages import READ, Elementwise, Outer
+from fusedlinear.network.stages import Elementwise, Outer
+from fusedlinear.network.stages.elementwise import ADD, MULTIPLY
 from fusedlinear.network.stages.linear import with_bias
 from fusedlinear.network.stages.spelling import FOLDED, Operand, Term, View
 from fusedlinear.network.stages.wiring import RESHAPES
-
-_SUM, _PRODUCT = Elementwise("add", (READ, READ)), Elementwise("mul", (READ, READ))
 
 
 def _fold_bias(steps: Steps, node: Node) -> None:
     """`x @ w + b` is one Linear stage, unless autocast gives the sum another dtype than the product."""
     total = steps[node]
-    if total.term.op != _SUM or total.term.view:
+    if total.term.op != ADD or total.term.view:
         return
     reads: Any = total.term.reads
     for product, bias in (reads, reads[::-1]):
@@ -71,7 +70,7 @@ def _fold(steps: Steps, node: Any, changes: dict[Node, Step]) -> bool:
     if not all(isinstance(each, Operand) for each in reads):
         return False
     *_, outer, inner = step.shape
-    for first, second in (reads, reads[::-1]) if step.term.op == _PRODUCT else ():
+    for first, second in (reads, reads[::-1]) if step.term.op == MULTIPLY else ():
         if first.shape[-2:] == (outer, 1) and second.shape[-2:] in ((inner,), (1, inner)):
             factors = (
                 _without_unit_axis(steps, first, -1, changes),

@@ -182,6 +182,9 @@ class Elementwise(Op):
         return str(self.activation or self.name)
 
 
+ADD, MULTIPLY = Elementwise("add", (READ, READ)), Elementwise("mul", (READ, READ))  # of two reads
+
+
 def pointwise(name: str, *values: Any) -> Term | None:
     """The function `name` of tensors, terms and numbers."""
     reads = [each for each in values if isinstance(each, Term) or is_tensor(each)]
@@ -275,7 +278,7 @@ def _glu(result: Operand, input: Operand, dim: Any = -1) -> Term | None:
     value, gate = columns(input, axis, slice(half)), columns(input, axis, slice(half, None))
     if value is None or gate is None:
         return None
-    return Term(Elementwise("mul", (READ, READ)), (value, Term(Elementwise("sigmoid"), (gate,))), axis=axis)
+    return Term(MULTIPLY, (value, Term(Elementwise("sigmoid"), (gate,))), axis=axis)
 
 
 def _prelu(result: Operand, input: Operand, weight: Operand) -> Term | None:

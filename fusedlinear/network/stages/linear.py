@@ -9,8 +9,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlinear.network.stages.base import READ, Op, TorchForm
-from fusedlinear.network.stages.elementwise import Elementwise, cast
+from fusedlinear.network.stages.base import Op, TorchForm
+from fusedlinear.network.stages.elementwise import ADD, cast
 from fusedlinear.network.stages.spelling import TRANSPOSED, VECTOR, Operand, Spelling, Term
 
 CONVOLUTIONS = {-2: F.conv1d, -3: F.conv2d, -4: F.conv3d}  # by the axis of the features
@@ -82,7 +82,7 @@ def _added_product(
     if layer := with_bias(product, input, result):
         return layer
     addend = input if input.dtype == result.dtype else cast(input, result.dtype)  # as autocast does
-    return None if addend is None else Term(Elementwise("add", (READ, READ)), (product, addend), axis=-1)
+    return None if addend is None else Term(ADD, (product, addend), axis=-1)
 
 
 def _einsum(result: Operand, equation: Any, *operands: Any) -> Term | None:

@@ -23,7 +23,7 @@ TINY = 1e-4  # stands in for the mean square of inputs that are all zero
 
 def _gain(network: Network, layer: Product) -> float:
     """Of the activation that follows the layer."""
-    ops = [network.stages[at - network.tensors].op for at in network.readers[layer.value]]
+    ops = [network.producer(at).op for at in network.readers[layer.value]]
     return max(
         (op.activation.gain for op in ops if isinstance(op, Elementwise) and op.activation), default=1.0
     )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fusedlinear.network.ensembles import ADD
+from fusedlinear.network.stages.elementwise import ADD
 from fusedlinear.planning.plans import SMALLEST_K, ChainStep, steps_in_run
 from fusedlinear.planning.problem import Problem, Product, cdiv
 from fusedlinear.planning.tiling import Run, Tiling
-from fusedlinear.runtime.triton.formulas import Column, Formulas, Lanes, Loop, Tile, adjacent
+from fusedlinear.runtime.triton.formulas import Column, Formulas, Lanes, Loop, Tile, adjacent, indices_of
 from fusedlinear.runtime.triton.source import Arguments, indented
 
 HEADER = """@triton.jit(do_not_specialize=["rows", "programs"])
@@ -127,7 +127,7 @@ class ChainSource(Formulas):
         base, down, across = self.arguments.matrix(f"outputs[{at}]", layout, self.problem.shape is None)
 
         def store(lanes: Lanes, loop: Loop | None) -> None:
-            tile, span = self.tile(lanes, loop), self.span([lane and lane.index for lane in lanes], loop)
+            tile, span = self.tile(lanes, loop), self.span(indices_of(lanes), loop)
             self.place(loop).append(f"store({base}, {tile.name}, down, {span}, {down}, {across})")
 
         cover = self._tiling.outputs[value]
@@ -138,10 +138,10 @@ class ChainSource(Formulas):
             store(lanes, stream)
 
     def statistics(self, value: int) -> str:
-        stage = self.network.stages[value - self.network.tensors]
+        stage = self.network.producer(value)
         tiles = [adjacent(stage.reads[0], *tile) for tile in self._tiling.reads[value].tiles]
         values = "".join(f"{self.tile(lanes).wide}, " for lanes in tiles)
-        spans = "".join(f"{self.span([lane and lane.index for lane in lanes], None)}, " for lanes in tiles)
+        spans = "".join(f"{self.span(indices_of(lanes), None)}, " for lanes in tiles)
         function, width = stage.op.on_device.statistics, self.problem.widths[stage.reads[0]]  # type: ignore[attr-defined]
         return self.assign(self.lines, "statistics", f"{function}(({values}), ({spans}), {width})")
 
@@ -186,9 +186,7 @@ class ChainSource(Formulas):
         for lanes in held:
             depth = len(lanes) if arithmetic == "vector" else 0
             operand = self._row_operand(lanes, None)
-            weight = self._weight(
-                product, self.span([lane and lane.index for lane in lanes], None), outer, loop
-            )
+            weight = self._weight(product, self.span(indices_of(lanes), None), outer, loop)
             running = sums.get(depth) or self._zeros(len(indices), depth)
             sums[depth] = self.assign(
                 self.place(loop), "sums", f'multiply_add({operand}, {weight}, {running}, "{arithmetic}")'
@@ -209,7 +207,7 @@ class ChainSource(Formulas):
 
     def formula(self, values: Sequence[int], lanes: Lanes, loop: Loop | None) -> str:
         network, value = self.network, values[0]
-        op, reads, _ = network.stages[value - network.tensors]
+        op, reads, _ = network.producer(value)
         if op == ADD and len(values) == 1 and loop is None and self._step.arithmetic == "native":
             for read, other in (reads, reads[::-1]):
                 is_only_added = network.readers[read] == [value] and read not in (other, *network.outputs)
@@ -218,7 +216,7 @@ class ChainSource(Formulas):
                     own, added = (
                         tuple([lane and Column(at, lane.index) for lane in lanes]) for at in (read, other)
                     )
-                    key = (read, *[lane and lane.index for lane in lanes])
+                    key = (read, *indices_of(lanes))
                     self._residuals[key] = (added, None)
                     sums = self.tile(own)
                     if self._residuals.pop(key, None) is None:  # the product has taken it

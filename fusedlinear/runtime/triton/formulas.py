@@ -49,6 +49,11 @@ def adjacent(value: int, start: int, stop: int, size: int) -> Lanes:
     return (*[Column(value, index) for index in range(start, stop)], *[None] * (size - (stop - start)))
 
 
+def indices_of(lanes: Lanes) -> list[int | None]:
+    """Each lane's column index, or None for padding."""
+    return [None if lane is None else lane.index for lane in lanes]
+
+
 def lane_table(entries: Sequence[object]) -> str:
     """Source for a vector with these entries, each itself source. None takes its predecessor's."""
     runs: list[tuple[int, object]] = []
@@ -151,7 +156,7 @@ class Formulas:
 
     def _uniform(self, lanes: Lanes, loop: Loop | None) -> Tile:
         values = list(dict.fromkeys(lane.value for lane in lanes if lane))
-        value, indices = values[0], [lane and lane.index for lane in lanes]
+        value, indices = values[0], indices_of(lanes)
         stage = self.network.stage(value)
         if stage is None:
             return self.load(value, indices, loop)
@@ -179,9 +184,7 @@ class Formulas:
 
     def _readers(self, value: int) -> list[type | None]:
         """The kind of each stage that reads `value`, and None if it is an output."""
-        kinds = [
-            type(self.network.stages[each - self.network.tensors].op) for each in self.network.readers[value]
-        ]
+        kinds = [type(self.network.producer(each).op) for each in self.network.readers[value]]
         return [*kinds, None] if value in self.network.outputs else [*kinds]
 
     def grade(self, lanes: Lanes) -> str:
@@ -207,7 +210,7 @@ class Formulas:
         return is_seen and self.problem.dtype != "float64"
 
     def formula(self, values: Sequence[int], lanes: Lanes, loop: Loop | None) -> str:
-        stages = {value: self.network.stages[value - self.network.tensors] for value in values}
+        stages = {value: self.network.producer(value) for value in values}
         op: Elementwise | Reduce = stages[values[0]].op  # type: ignore[assignment]
         sources, taken = [], {READ: count(), PARAM: count()}
         for place, argument in enumerate(op.arguments):
@@ -241,7 +244,7 @@ class Formulas:
         widths = self.problem.widths
 
         def source(lane: Column) -> Column:
-            op, reads, params = self.network.stages[lane.value - self.network.tensors]
+            op, reads, params = self.network.producer(lane.value)
             if marker == PARAM:
                 return Column(params[at], lane.index if widths[params[at]] > 1 else 0)
             return Column(reads[at], op.sources(lane.index, [widths[each] for each in reads])[at][1])
@@ -279,7 +282,7 @@ class Formulas:
         return self.assign(self.place(loop), "x", source.format(down="down"))
 
     def with_bias(self, value: int, sums: str, indices: Sequence[int | None], loop: Loop | None) -> str:
-        _, *bias = self.network.stages[value - self.network.tensors].params
+        _, *bias = self.network.producer(value).params
         if not bias:
             return sums
         tile, dtype = self.load(bias[0], indices, loop), self.problem.dtypes[value]
@@ -291,7 +294,7 @@ class Formulas:
         tile = self.tile(lanes, loop)
         if tile.has_zero_padding or (None not in lanes and not (loop and loop.is_ragged)):
             return tile.name
-        span = self.span([lane and lane.index for lane in lanes], loop)
+        span = self.span(indices_of(lanes), loop)
         return f"tl.where({span}[2][None, :], {tile.wide}, 0.0)"
 
     def product(self, value: int, indices: Sequence[int | None], loop: Loop | None) -> str:
