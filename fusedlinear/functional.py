@@ -20,8 +20,8 @@ def linear(
     found = named_or_callable(activation)
     if not isinstance(found, Activation):
         return custom.run(x, [(weight, bias, found)])
-    spec = Chain((found,), (bias is not None,))
-    return run(spec, x, (weight,) if bias is None else (weight, bias))
+    chain = Chain((found,), (bias is not None,))
+    return run(chain, x, (weight,) if bias is None else (weight, bias))
 
 
 def mlp(
@@ -63,7 +63,11 @@ def gated_linear(
     silu gives SwiGLU, gelu GEGLU, relu ReGLU and sigmoid GLU.
     """
     return _run(
-        (named_or_callable(activation), IDENTITY), x, (gate_weight, up_weight), (gate_bias, up_bias), True
+        (named_or_callable(activation), IDENTITY),
+        x,
+        (gate_weight, up_weight),
+        (gate_bias, up_bias),
+        gated=True,
     )
 
 

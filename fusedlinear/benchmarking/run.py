@@ -32,7 +32,7 @@ def _announce(step: str) -> None:
     print(f"fl.benchmark: {step}", file=sys.stderr, flush=True)
 
 
-def _marking(row: Row) -> AbstractContextManager[None]:
+def _marking_failure(row: Row) -> AbstractContextManager[None]:
     def mark(error: Exception) -> None:
         row.status, row.note = FAILED, " ".join(f"{type(error).__name__}: {error}".split())[:NOTE_LENGTH]
 
@@ -83,7 +83,7 @@ def _timer(row: Row, contender: Contender, subject: Subject, device: Cpu, edits_
     warm_up = on_fresh_inputs if edits_inputs else contender.call
 
     def sample() -> float:
-        with _marking(row), contender.installed():
+        with _marking_failure(row), contender.installed():
             warm_up()  # another contender has had the model and the caches
             return timer.sample()
         return math.nan
@@ -110,7 +110,7 @@ def _measure(subject: Subject, device: Cpu) -> Report:
     for number, variant in enumerate(variants, 1):
         wait = ", which can take minutes" if variant.is_compiled or variant.is_tuned else ""
         _announce(f"preparing {number} of {len(variants)}: {variant.name}{wait}")
-        with _marking(row := rows[variant.name]):
+        with _marking_failure(row := rows[variant.name]):
             contender = _checked(row, variant, subject, device, reference)
             if row.status != WRONG:
                 contenders[variant.name] = contender
@@ -118,7 +118,7 @@ def _measure(subject: Subject, device: Cpu) -> Report:
     # Only now, because timed calls may change the model's state, from which each check has to start.
     _announce("timing")
     for name, contender in contenders.items():
-        with _marking(rows[name]):
+        with _marking_failure(rows[name]):
             timers[name] = _timer(rows[name], contender, subject, device, reference.edits_inputs)
     timings = interleave(timers, SECONDS) if timers else {}
     as_written = timings.get(variants[0].name)

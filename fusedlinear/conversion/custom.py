@@ -81,16 +81,18 @@ class _Stock(NamedTuple):
 def _stock_network(
     readings: tuple[Reading, ...], classes: tuple[type, ...], gated: bool, rank: int, dtype: torch.dtype
 ) -> _Stock | None:
+    """`readings` alternate between a layer and its activation. If `gated`, position 2 is the up layer."""
     terms: dict[int, Term] = {}
     results = [first := layers.unknown_input(rank, dtype)]
     for position, reading in enumerate(readings):
         found = layers.term_for(reading, position, first if gated and position == 2 else results[-1])
         if found is None or found[0].axis not in (None, -1):
             return None
-        terms[position] = found[0]
-        results.append(found[1])
+        terms[position], result = found
+        results.append(result)
     if gated:
-        terms[len(terms)] = Term(MULTIPLY, (results[2], results[4]))
+        gate, up = results[2], results[4]
+        terms[len(terms)] = Term(MULTIPLY, (gate, up))
     bindings = stock.class_bindings(classes) + stock.function_bindings(each.function for each in readings)
     return _Stock(*layers.network_for(terms), bindings) if bindings.are_stock() else None
 
@@ -98,8 +100,10 @@ def _stock_network(
 def _read(activation: AnyActivation) -> Reading | None:
     if isinstance(activation, Activation):
         name, scalars = activation
-        if name in ("gelu_tanh", "softmax", "log_softmax"):
-            return Reading("gelu", ("tanh",)) if name == "gelu_tanh" else Reading(name, (-1,))
+        if name == "gelu_tanh":
+            return Reading("gelu", ("tanh",))
+        if name in ("softmax", "log_softmax"):
+            return Reading(name, (-1,))
         return Reading("Sine.sin" if name == "sin" else name, scalars)
     return layers.read(activation) if isinstance(activation, nn.Module) else None
 
@@ -128,19 +132,22 @@ def _find_stock(x: Tensor, parts: Sequence[Layer], gated: bool) -> _Stock | None
 
 
 def _run_stock(found: _Stock, x: Tensor, parts: Sequence[Layer]) -> Tensor:
-    tensors = [
-        getattr(parts[at // 2][2], name) if at % 2 else parts[at // 2][("weight", "bias").index(name)]
-        for at, name in found.slots
-    ]
+    tensors = []
+    for position, name in found.slots:
+        weight, bias, activation = parts[position // 2]
+        if position % 2:
+            tensors.append(getattr(activation, name))
+        else:
+            tensors.append(weight if name == "weight" else bias)
     try:
-        return dispatch.run_network(found.network, (x, *tensors))[0]  # type: ignore[arg-type]
+        return dispatch.run_network(found.network, (x, *tensors))[0]
     except RuntimeError:
         weight, bias, _ = parts[0]
         check_call(Chain((IDENTITY,), (bias is not None,)), x, (weight,) if bias is None else (weight, bias))
         raise
 
 
-class _Kept:
+class _CachedNetwork:
     """The network of a FusedMLP with stock activations. Reading them anew takes as long as a small call."""
 
     def __init__(self, mlp: nn.Module, found: _Stock, x: Tensor) -> None:
@@ -152,19 +159,24 @@ class _Kept:
 
 
 # Not on the module, whose copies and pickles must not carry it.
-_kept: WeakKeyDictionary[nn.Module, _Kept] = WeakKeyDictionary()
+_cached_networks: WeakKeyDictionary[nn.Module, _CachedNetwork] = WeakKeyDictionary()
 
 
 def run_again(mlp: nn.Module, x: Tensor) -> Tensor | None:
     """The result of a FusedMLP that has not changed since `run`, or else None."""
-    if is_traced() or dynamo_callback() or has_global_hooks() or (kept := _kept.get(mlp)) is None:
+    if (
+        is_traced()
+        or dynamo_callback()
+        or has_global_hooks()
+        or (cached := _cached_networks.get(mlp)) is None
+    ):
         return None
-    if type(x) is not Tensor or (x.dim(), x.dtype) != kept.input:
+    if type(x) is not Tensor or (x.dim(), x.dtype) != cached.input:
         return None
-    if tuple(children(mlp)) != kept.children or not kept.guard.holds():
+    if tuple(children(mlp)) != cached.children or not cached.guard.holds():
         return None
     try:
-        return dispatch.run_network(kept.network, (x, *map(getitem, kept.tables, kept.names)))[0]
+        return dispatch.run_network(cached.network, (x, *map(getitem, cached.tables, cached.names)))[0]
     except RuntimeError:
         return None  # `run` names the bad argument
 
@@ -195,7 +207,9 @@ def run(x: Tensor, parts: Sequence[Layer], gated: bool = False, mlp: nn.Module |
         return _one_by_one(x, parts, gated)
     if (found := _find_stock(x, parts, gated)) is not None:
         if mlp is not None and not any(type(activation) is nn.GLU for *_, activation in parts):
-            _kept[mlp] = _Kept(mlp, found, x)  # a GLU's halves would not follow a weight that is resized
+            _cached_networks[mlp] = _CachedNetwork(
+                mlp, found, x
+            )  # a GLU's halves would not follow a weight that is resized
         return _run_stock(found, x, parts)
     if intercepted() or (function_modes_on() and not only_default_device()):
         return _one_by_one(x, parts, gated)

@@ -23,10 +23,12 @@ class _Verdict:
         self._routes = WeakSet(route for owner in owners for route in owner.routes.values())
         self.waiting: set[int] = set()  # the ids of those modules that have yet to be called
 
-    def give(self) -> None:
+    def warn_if_nothing_fused(self) -> None:
         # A block that has had only tiny inputs has not been traced, and may yet fuse.
-        hopes = (each.has_fused or (each.skips_tiny_inputs and not each.has_tried) for each in self._routes)
-        if not self.waiting and not any(hopes):
+        may_gain = (
+            each.has_fused or (each.skips_tiny_inputs and not each.has_tried) for each in self._routes
+        )
+        if not self.waiting and not any(may_gain):
             warn_once(f"fuse has found nothing to speed up in this {self._name}; fl.explain says why")
 
 
@@ -40,14 +42,14 @@ class _FirstCall:
         return getattr(self._route, name)
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # `explain` speaks for itself, and a lazy layer fuses only from its second call on.
+        # A call under `explain` does not count, nor does a lazy layer's first, which cannot fuse.
         counts = listener.notes is None and not any(map(nn.parameter.is_lazy, args[0].parameters()))
         result = self._route.call(function, args, kwargs)
         owner = owner_of(args[0])
         if counts and self._route.has_tried and owner and "forward" in owner.routes:
             owner.routes["forward"] = self._route
             self._verdict.waiting.discard(id(args[0]))
-            self._verdict.give()
+            self._verdict.warn_if_nothing_fused()
         return result
 
 
@@ -61,7 +63,7 @@ def _outermost(model: nn.Module) -> Iterable[nn.Module]:
 
 
 def expect_a_gain(model: nn.Module) -> None:
-    """Of a model that has just been fused."""
+    """Have a freshly fused model warn, now or after its first calls, if nothing in it fuses."""
     if any(is_our_module(cls) for module in model.modules() for cls in type(module).__mro__):
         return
     verdict = _Verdict(model)
@@ -70,4 +72,4 @@ def expect_a_gain(model: nn.Module) -> None:
         routes = owner_of(module).routes  # type: ignore[union-attr]
         if "forward" in routes:  # another method, such as one that sets modes, says little of the model
             routes["forward"] = _FirstCall(routes["forward"], verdict)
-    verdict.give()
+    verdict.warn_if_nothing_fused()

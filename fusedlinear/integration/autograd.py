@@ -18,7 +18,7 @@ from fusedlinear.runtime.torch_ops import matrix
 
 
 def keeps_sums(chain: Chain) -> bool:
-    """Whether the forward pass must return its sums for the backward pass."""
+    """Whether the forward pass must return its sums (pre-activations) for the backward pass."""
     return chain.gated or (chain.depth == 1 and chain.activations[0].kind.saves == "sum")
 
 
@@ -51,7 +51,11 @@ def _to_save(
         return inputs[0], *node.snapshot
     needs_x = any(weight for weight, _ in chain.pairs(wanted[1:]))
     weights = [weight if wanted[0] else None for weight, _ in chain.pairs(inputs[1:])]
-    saved = outputs[1:] if keeps_sums(chain) else outputs[:1] if chain.activations[0].kind.saves else ()
+    saved: Sequence[Tensor] = ()
+    if keeps_sums(chain):
+        saved = outputs[1:]
+    elif chain.activations[0].kind.saves:
+        saved = outputs[:1]
     return inputs[0] if needs_x else None, *weights, *saved
 
 
@@ -84,10 +88,8 @@ def gradients(ctx: Any, grad: Tensor | None, grad_sums: Sequence[Tensor | None])
     derivative = (chain.activations[0], _needs(chain, wanted), grad)
     if saved and not given and _kernels_apply(grad):
         found = backward.layer_derivative(ctx.backend, *derivative, saved)
-        del (
-            tensors,
-            saved,
-        )  # torch, too, has freed an activation before it makes the gradient of the layer's input
+        # Free the saved activation before the input's gradient is allocated, as torch does.
+        del tensors, saved
         release_saved_tensors(ctx)
     else:
         found = torch_ops.layer_derivative(*derivative, saved, grad_sums)
@@ -111,7 +113,8 @@ def _products(
         if dz is not None and wanted[0]:
             grad_x = dz @ weight if grad_x is None else grad_x + dz @ weight
         result.append(matrix(dz).t() @ matrix(x) if dz is not None and wants_weight else None)
-        result += [db] * (wants_bias is not None)
+        if wants_bias is not None:  # None means that the layer has no bias
+            result.append(db)
     return [grad_x, *result]
 
 

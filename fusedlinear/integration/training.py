@@ -38,7 +38,7 @@ DIFFERENTIATED_TWICE = "an earlier call was differentiated twice"
 
 
 @dataclass(frozen=True)
-class _Whole(Op):
+class _ChainOp(Op):
     """A chain as one stage."""
 
     chain: Chain
@@ -77,7 +77,7 @@ def _with_whole_chains(network: Network) -> Network:
     stages: list[Stage] = []
     for value, stage in network.numbered():
         if value in chains:
-            stage = Stage(_Whole(chains[value].chain), chains[value].tensors)
+            stage = Stage(_ChainOp(chains[value].chain), chains[value].tensors)
         if value not in inner:
             number[value] = network.tensors + len(stages)
             stages.append(stage._replace(reads=tuple(number[at] for at in stage.reads)))
@@ -91,7 +91,7 @@ def in_nodes(network: Network, facts: Device, run_node: RunNode) -> Function:
     network = _with_whole_chains(network)
     forms = [
         partial(_run_chain, op.chain, facts, run_node)
-        if isinstance(op, _Whole)
+        if isinstance(op, _ChainOp)
         else op.torch_form(network.axis)
         for op, _, _ in network.stages
     ]
@@ -178,7 +178,7 @@ def choose_training(backend: str, network: Network, tensors: Sequence[Tensor]) -
 
 def left_to_torch(network: Network) -> list[str]:
     """A line on the stages that are in no node of ours, if there are any."""
-    others = [str(op) for op, _, _ in _with_whole_chains(network).stages if not isinstance(op, _Whole)]
+    others = [str(op) for op, _, _ in _with_whole_chains(network).stages if not isinstance(op, _ChainOp)]
     return [f"torch differentiates {', '.join(dict.fromkeys(others))}"] if others else []
 
 

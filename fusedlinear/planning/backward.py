@@ -17,7 +17,7 @@ MOST_LAYERS = 8
 MOST_LAUNCHES = 3  # each recomputes the forward pass
 MOST_REGISTERS = 250  # by the estimate, of the 255 that a thread can have
 DERIVATIVE_REGISTERS = 16  # for a derivative that computes its activation again
-SHARE = WARP_ROWS / 32  # of a column's elements, in one thread
+ROWS_PER_THREAD = WARP_ROWS / 32  # so many elements of each column of a tile lie in one thread
 
 
 class Shape(NamedTuple):
@@ -38,10 +38,11 @@ def _registers_beside_gradients(chain: Chain, shapes: list[Shape], dtype: str, d
         for shape, each in zip(shapes, chain.activations, strict=True)
         if each.kind.saves == "sum"
     ]
-    kept = (sum(shape.outputs for shape in shapes) + sum(sums)) * SHARE * BYTES[dtype] / 4
+    kept = (sum(shape.outputs for shape in shapes) + sum(sums)) * ROWS_PER_THREAD * BYTES[dtype] / 4
     operand = operand_bytes("split" if dtype == "float32" else "native", dtype) / 4
     widest = max(map(max, shapes))
-    working = widest * SHARE * (1 + operand + (dtype == "float32"))  # a split has a second accumulator
+    accumulators = 2 if dtype == "float32" else 1  # split arithmetic has a second one
+    working = widest * ROWS_PER_THREAD * (accumulators + operand)
     # Without warpgroups, a warp takes each weight into its registers, and the compiler keeps some there.
     weights = 0 if has_warpgroups(device) else sum(k * n for k, n in shapes) * operand / 32
     return ADDRESS_REGISTERS + kept + working + weights + (DERIVATIVE_REGISTERS if sums else 0)
@@ -63,9 +64,9 @@ def backward_plan(chain: Chain, widths: tuple[int, ...], dtype: str, device: Dev
     launches: list[list[int]] = []
     free = 0.0
     for at, shape in enumerate(shapes):
-        # Warps that have no part of a small gradient to themselves each hold a copy of one.
+        # A gradient too small to spread over all warps is replicated, so 8 registers is the least.
         needed = max(shape.inputs * shape.outputs / (32 * warps), 8)
-        if dtype == "float32":  # and the pieces of its operands
+        if dtype == "float32":  # the bfloat16 pieces of split operands take registers too
             needed = max(needed, 24) * 1.25
         if needed > room:
             return None
@@ -91,10 +92,8 @@ def training_cut(
     while start < chain.depth:
         stop = start + 1
         while (start or may_keep_x) and stop < chain.depth:
-            if (
-                backward_plan(chain.section(start, stop + 1)[0], widths[start : stop + 2], dtype, device)
-                is None
-            ):
+            longer, _ = chain.section(start, stop + 1)
+            if backward_plan(longer, widths[start : stop + 2], dtype, device) is None:
                 break
             stop += 1
         cut.append((start, stop))

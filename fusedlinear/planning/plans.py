@@ -121,8 +121,11 @@ class LayerStep:
         return cdiv(problem.rows, rows) * len(parts)
 
     def __str__(self) -> str:
-        notes = [self.arithmetic] * (self.arithmetic != "native") + ["staged"] * self.staged
-        notes += [f"split-K {self.splits}"] * (self.splits > 1)
+        notes = [self.arithmetic] if self.arithmetic != "native" else []
+        if self.staged:
+            notes.append("staged")
+        if self.splits > 1:
+            notes.append(f"split-K {self.splits}")
         return " ".join(["tma" if self.tma else "tiled", f"{self.m}x{self.n}x{self.k}", *notes])
 
 

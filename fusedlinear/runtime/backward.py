@@ -63,10 +63,8 @@ def _in_halves(
     params: Sequence[Tensor],
 ) -> list[Tensor | None]:
     """The gradients of a chain that is too much for one kernel, from its recomputed middle state."""
-    (first, early), (second, late) = (
-        chain.section(0, chain.depth // 2),
-        chain.section(chain.depth // 2, chain.depth),
-    )
+    first, early = chain.section(0, chain.depth // 2)
+    second, late = chain.section(chain.depth // 2, chain.depth)
     wants_early, tensors = (wanted[0], *wanted[1:][early]), (x, *params[early])
     is_cast = any(param.dtype != grad.dtype for param in params)
     with torch.autocast(x.device.type, grad.dtype if is_cast else None, enabled=is_cast):

@@ -18,7 +18,7 @@ from fusedlinear.network.stages import Elementwise, Join, Linear, Op, Outer, Red
 from fusedlinear.runtime.checks import autocast_dtype
 
 Shape: TypeAlias = tuple[int, ...]
-SUMS = ("add", "add_scaled", "addcmul")  # of truth values, torch's stop at 1
+SUMS = ("add", "add_scaled", "addcmul")  # on bool tensors torch computes a logical or, and the kernels a sum
 
 
 class Unfit(Exception):

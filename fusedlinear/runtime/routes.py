@@ -31,7 +31,7 @@ def joined(routes: Sequence[Route]) -> tuple[str, str]:
 
 
 _routes: dict[Hashable, Route] = {}
-# In front of them, by the parameters' addresses: a quick test that they have not changed, and their route.
+# A faster cache in front of `_routes`, keyed by the parameters' addresses: (guard on their metadata, route).
 _recent: dict[Hashable, tuple[Callable[..., bool], Route]] = {}
 
 
@@ -77,8 +77,8 @@ def lookup(
 ) -> Route:
     """`choose(*context, tensors)`, made once for all calls that it would answer alike.
 
-    The key holds whatever an argument check, the planner or a compiled kernel may rest on. It leaves out the
-    row count of the first `inputs` tensors but for its power of two.
+    The key holds whatever an argument check, the planner or a compiled kernel may depend on. The row count of
+    the first `inputs` tensors enters only by its power of two.
     """
     x, params = tensors[0], tensors[inputs:]
     dtype, shape, size = x.dtype, x.shape, x.numel()
@@ -96,7 +96,7 @@ def lookup(
         x.is_neg(),
         inputs > 1 and tuple([_kind_of_input(each, shape[:-1]) for each in tensors[1:inputs]]),
         cuda_matmul_precision(),
-        torch.get_default_dtype(),  # that of a mask times a number
+        torch.get_default_dtype(),  # the dtype of a bool mask times a Python float
         any_autocast() and autocast_dtype(x.device),
         *map(Tensor.data_ptr, params),
     )

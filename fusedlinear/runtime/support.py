@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,23 +27,27 @@ def refuse(backend: str, reason: str) -> str:
     return reason
 
 
+class _Unsupported(NamedTuple):
+    reason: str
+    user_can_fix: bool = False  # and so is warned
+
+
 @functools.cache
-def _facts(device: torch.device) -> Device | tuple[str, bool]:
-    """The device's facts; or why there are none, and whether the user can mend that."""
+def _facts(device: torch.device) -> Device | _Unsupported:
     if torch.version.hip:
-        return "the kernels need an NVIDIA GPU", False
+        return _Unsupported("the kernels need an NVIDIA GPU")
     try:
         from fusedlinear.runtime.triton.driver import device_facts
 
         facts = device_facts(device)
     except ImportError as error:
-        return f"Triton cannot be imported ({error})", sys.platform == "linux"
+        return _Unsupported(f"Triton cannot be imported ({error})", user_can_fix=sys.platform == "linux")
     except Exception as error:  # Triton builds its driver with a C compiler, and fails in many ways
-        return f"Triton cannot run on {device} ({error})", True
+        return _Unsupported(f"Triton cannot run on {device} ({error})", user_can_fix=True)
     if facts.capability < OLDEST_CAPABILITY:
-        return f"{facts.name} is older than sm_{OLDEST_CAPABILITY}", False
+        return _Unsupported(f"{facts.name} is older than sm_{OLDEST_CAPABILITY}")
     if facts.capability // 10 not in GENERATIONS:
-        return f"the kernels have no plans for {facts.name}, which is sm_{facts.capability}", False
+        return _Unsupported(f"the kernels have no plans for {facts.name}, which is sm_{facts.capability}")
     return facts
 
 
@@ -64,9 +69,9 @@ def kernel_device(backend: str, tensors: Sequence[Tensor]) -> Device | str:
         return refuse(backend, "a tensor is a negated view")
     facts = _facts(x.device)
     if not isinstance(facts, Device):
-        reason, mendable = facts
+        reason, user_can_fix = facts
         refuse(backend, reason if x.is_cuda else f"{reason}; CPU tensors need TRITON_INTERPRET=1")
-        if mendable:
+        if user_can_fix:
             warn_once(f"{reason}; running on torch ops")
         return reason
     if any(tensor.numel() == 0 for tensor in tensors):

@@ -41,7 +41,7 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype, memory_format=torch.contiguous_format)
 
 
-def _read(activation: Activation, z: Tensor, y: Tensor) -> Tensor | None:
+def _saved_for_derivative(activation: Activation, z: Tensor, y: Tensor) -> Tensor | None:
     """What the activation's derivative reads."""
     saves = activation.kind.saves
     return y if saves == "output" else z if saves == "sum" else None
@@ -60,7 +60,10 @@ def layer_derivative(
     """
     if len(saved) == 2:
         gate = activation.apply(saved[0])
-        sums = [activation.backward(grad * saved[1], _read(activation, saved[0], gate)), grad * gate]
+        sums = [
+            activation.backward(grad * saved[1], _saved_for_derivative(activation, saved[0], gate)),
+            grad * gate,
+        ]
     else:
         sums = [activation.backward(grad, saved[0] if saved else None)]
     for branch, extra in enumerate(grad_sums):
@@ -80,7 +83,7 @@ def chain_gradients(
         for (weight, bias), activation in zip(pairs, chain.activations, strict=True):
             z = F.linear(inputs[-1], weight, bias)
             inputs.append(activation.apply(z))
-            saved.append(_read(activation, z, inputs[-1]))
+            saved.append(_saved_for_derivative(activation, z, inputs[-1]))
 
         found: list[Tensor | None] = []
         for at, (wants_weight, wants_bias) in reversed(list(enumerate(chain.pairs(wanted[1:])))):

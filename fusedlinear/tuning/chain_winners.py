@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusedlinear.network.activations import IDENTITY, TABLE, Activation
 from fusedlinear.network.chain import Chain, network_of
@@ -90,10 +90,16 @@ def _step(section: Problem, device: Device, kind: str, fields: dict[str, Any]) -
     return min(found, key=lambda step: microseconds(section, step, device), default=None)
 
 
-def _steps(text: str) -> list[tuple[int, str, dict[str, Any]]]:
-    """(depth, kind, other fields) of each stored step; none if the text is damaged."""
+class _StoredStep(NamedTuple):
+    depth: int  # the layers that it takes
+    kind: str
+    fields: dict[str, Any]
+
+
+def _steps(text: str) -> list[_StoredStep]:
+    """The steps of a stored plan; none if the text is damaged."""
     try:
-        steps = [(fields.pop("depth"), kind, fields) for kind, fields in json.loads(text)]
+        steps = [_StoredStep(fields.pop("depth"), kind, fields) for kind, fields in json.loads(text)]
     except (ValueError, TypeError, KeyError, AttributeError):
         return []
     is_whole = all(
@@ -109,9 +115,9 @@ def plan(problem: Problem, device: Device, text: str) -> Plan | None:
     starts = [at for at, block in enumerate(blocks) if block.is_product]
     # The block at which each layer starts, and then the end. A gated layer's two products are one layer.
     bounds = [*(starts[:1] if problem.is_one_layer else starts), len(blocks)]
-    if sum(depth for depth, _, _ in steps) != len(bounds) - 1:
+    if sum(each.depth for each in steps) != len(bounds) - 1:
         return None
-    if all(kind == "TorchStep" for _, kind, _ in steps):
+    if all(each.kind == "TorchStep" for each in steps):
         return planner.torch_plan(problem)
     launches, layer = [], 0
     for depth, kind, fields in steps:

@@ -130,8 +130,8 @@ def _random_tensors(task: Task) -> list[Tensor]:
     return tensors
 
 
-def _ends(task: Task, tensor: Tensor) -> Tensor:
-    """The first and the last rows, where those are plain."""
+def _checked_rows(task: Task, tensor: Tensor) -> Tensor:
+    """The first and the last CHECKED_ROWS rows; or the whole tensor, if its rows span several axes."""
     if task.problem.shape is not None:
         return tensor
     rows = tensor.reshape(-1, tensor.shape[-1])
@@ -149,7 +149,7 @@ def right_plans(task: Task) -> Iterator[tuple[Plan, routes.Route]]:
     from fusedlinear.runtime.triton.driver import KernelError
 
     problem, network, tensors = task.problem, task.problem.network, _random_tensors(task)
-    sample = [_ends(task, each) if at < network.inputs else each for at, each in enumerate(tensors)]
+    sample = [_checked_rows(task, each) if at < network.inputs else each for at, each in enumerate(tensors)]
     if problem.shape is None:  # a per-feature operand would give the sampled rows their other axes back
         weights = {each.weight for each in problem.products}
         sample[network.inputs :] = [
@@ -158,13 +158,13 @@ def right_plans(task: Task) -> Iterator[tuple[Plan, routes.Route]]:
             if at >= network.inputs
         ]
     with task.conditions():
-        peers = [_ends(task, y) for y in twin(network)(tensors)]
+        peers = [_checked_rows(task, y) for y in twin(network)(tensors)]
     exact, magnitudes = twin_in(network, torch.float64)(sample), accuracy.magnitudes(network, sample)
     for plan in planner.short_list(problem, task.facts):
         try:
             with task.conditions():
                 route = plan_route(problem, plan, task.facts, Limits(kernels_only=True), tensors)
-                ours = [_ends(task, y) for y in route.run(tensors)]
+                ours = [_checked_rows(task, y) for y in route.run(tensors)]
             fault = next(filter(None, map(_fault, ours, peers, exact, magnitudes)), None)
         except KernelError as error:
             fault = str(error)

@@ -23,7 +23,7 @@ def _has_identity(value: object) -> bool:
     return isinstance(value, (list, dict, set, deque)) or hasattr(value, "__dict__")
 
 
-def _at_risk(read: dict[str, object]) -> list[list[str]]:
+def _may_come_to_alias(read: dict[str, object]) -> list[list[str]]:
     """Sets of expressions for distinct objects of one type, which a later call might make the same."""
     read_ids = set(map(id, read.values()))
     modules = [value for value in read.values() if isinstance(value, nn.Module)]
@@ -34,7 +34,7 @@ def _at_risk(read: dict[str, object]) -> list[list[str]]:
     for expression, value in read.items():
         if _has_identity(value) and id(value) not in skipped:
             by_type[type(value)].setdefault(id(value), expression)
-    # Two layers whose parameters were read cannot become one unless those do.
+    # Two layers cannot alias unless their parameters do, which Dynamo guards if it has read them.
     layers = {id(each) for each in modules if read_ids.intersection(map(id, each.parameters(recurse=False)))}
     return [list(alike.values()) for alike in by_type.values() if len(alike) > 1 and alike.keys() - layers]
 
@@ -47,7 +47,8 @@ def guard(read: dict[str, object], scope: dict[str, Any], namespace: dict[str, A
             if eval(expression, {"L": scope, "G": namespace}) is value:
                 found[expression] = value
     tests = [
-        f"len({{{', '.join(f'id({each})' for each in alike)}}}) == {len(alike)}" for alike in _at_risk(found)
+        f"len({{{', '.join(f'id({each})' for each in alike)}}}) == {len(alike)}"
+        for alike in _may_come_to_alias(found)
     ]
     for expression, value in found.items():
         if type(value) is float and value == 0:

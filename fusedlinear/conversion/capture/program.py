@@ -60,7 +60,7 @@ def program_for(
             raise RuntimeError(failure)
         if not program.fits(scope):
             raise RuntimeError("it reads something that is new at each call")
-        if not program.continuations:  # each has a limit on captures, which modules must not share
+        if not program.continuations:  # a continuation counts its captures, and that count is per module
             _shared.add(program)
         return program
 
@@ -101,13 +101,12 @@ class Program:
     @property
     def repays_its_guards(self) -> bool:
         """Whether it beats the user's code even where a fused call is no quicker than torch's own ops."""
-        return self.is_used and self._findings.layers >= LAYERS_TO_REPAY_GUARDS * (
-            1 + bool(self.continuations)
-        )
+        guarded_parts = 2 if self.continuations else 1
+        return self.is_used and self._findings.layers >= LAYERS_TO_REPAY_GUARDS * guarded_parts
 
     @property
     def has_fused(self) -> bool:
-        """Or whether the rest of the function, which has yet to be traced, may."""
+        """Whether it or a continuation has fused a group. A continuation that is not yet traced counts."""
         parts = (each.captures.has_fused or not each.captures.has_tried for each in self.continuations)
         return self.is_used and (self._findings.has_groups or any(parts))
 
@@ -159,7 +158,7 @@ class Continuation:
 
 
 def _refusal(trace: dynamo.Trace, findings: graph.Findings, breaks: int) -> str | None:
-    """Why the user's function must run, or had better, and not this trace of it."""
+    """Why the user's function should run in the place of this trace, or None."""
     if any(_has_try_statement(code) for code in trace.user_code if code not in HARMLESS_HANDLERS):
         return f"{CANNOT_BE_CAPTURED}: it has a try statement, whose handler a graph would skip"
     if trace.graph_break is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -75,7 +75,7 @@ class Guard:
         self._modules, self._bindings = modules, bindings
         self._classes = list(map(type, modules))
         stock_modules = [each for each in modules if type(each) in MODULES or isinstance(each, nn.Sequential)]
-        # Those that are called anyway may change freely: pruning sets a new weight at every call.
+        # A hooked module is called, not fused, so it may change: pruning sets a new weight at every call.
         self._obstructed = [each for each in stock_modules if obstacle(each)]
         free = [each for each in stock_modules if not obstacle(each)]
         self._hooks = [table for each in free for table in hook_tables(each)]
@@ -85,7 +85,7 @@ class Guard:
         self._tables = list({id(table): table for table in tables}.values())
         self._versions = list(map(dict_version, self._tables))
         self._contents = self._read()
-        # Kept so that their ids are not reused. A tensor's may be, since each call reads it afresh.
+        # Kept alive so that their ids are not reused. Tensors need not be: each call reads them afresh.
         self._values = [
             v for each in self._attributes for v in dict.values(each) if not isinstance(v, Tensor)
         ]
@@ -136,6 +136,11 @@ def _why_it_ends(following: nn.Module) -> str:
     return f"{name} follows, which {IN_TRAINING_MODE if is_training_norm else 'does not fuse'}"
 
 
+class _Cut(NamedTuple):
+    steps: list[Step]
+    notes: list[Note]  # for `explain`
+
+
 class Stretch:
     """Adjacent stock modules. Where they are cut into runs may depend on the input's rank and dtype."""
 
@@ -143,14 +148,12 @@ class Stretch:
         self, modules: list[nn.Module], readings: list[Reading], following: nn.Module | None
     ) -> None:
         self._modules, self._readings, self._following = modules, readings, following
-        self._cuts: dict[tuple[Any, ...], tuple[list[Step], list[Note]]] = {}
+        self._cuts: dict[tuple[Any, ...], _Cut] = {}
         self.has_fused = False
-        # A GLU's halves are numbered columns, and a weight may be resized through `.data`.
-        self._has_halves = any(each.function == "glu" for each in readings)
+        # A GLU's slices have fixed bounds, which go stale if a weight is resized through `.data`.
+        self._has_glu = any(each.function == "glu" for each in readings)
 
-    def cut(
-        self, rank: int = layers.ANY_RANK, dtype: torch.dtype = torch.float32
-    ) -> tuple[list[Step], list[Note]]:
+    def cut(self, rank: int = layers.ANY_RANK, dtype: torch.dtype = torch.float32) -> _Cut:
         modules = self._modules
         steps: dict[int, Step] = dict(enumerate(modules))
         notes = [Note("alone", each, NOT_A_LAYER) for each in modules if type(each) in LAYERS]
@@ -165,21 +168,21 @@ class Stretch:
                 notes += [Note("ends", held[-1], end)] if end else []
             else:  # torch already adds a lone layer's bias inside its product
                 notes += [Note("alone", each, end or NOTHING_FOLLOWS) for each in held]
-        return [steps[at] for at in sorted(steps)], notes
+        return _Cut([steps[at] for at in sorted(steps)], notes)
 
     def __call__(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return _call_each(self._modules, x)
         key: tuple[Any, ...] = (x.dim(), x.dtype)
-        if self._has_halves:
+        if self._has_glu:
             if list(map(layers.read, self._modules)) != self._readings:
                 return _call_each(self._modules, x)
             key += (torch.is_grad_enabled(),)
         if (found := self._cuts.get(key)) is None:
             found = self._cuts[key] = self.cut(x.dim(), x.dtype if x.is_floating_point() else torch.float32)
         if listener.notes is not None:
-            listener.notes += found[1]
-        for step in found[0]:
+            listener.notes += found.notes
+        for step in found.steps:
             x = step(x)
         return x
 
@@ -226,7 +229,7 @@ class Plan:
         else:
             steps, notes = stretch.cut()
         self.notes += notes
-        # An earlier step may be the user's code, and change what these stand for.
+        # An earlier step may run the user's code and change these modules, so check them again after it.
         self.steps += [_guarded(steps, modules, bindings)] if self.steps and steps != modules else steps
         return bindings
 

@@ -39,7 +39,7 @@ _RESHAPE_IN_PLACE = (
     *("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims", "resize", "resize_as"),
     *("as_strided", "set"),
 )
-# As stages these take more operations than torch's own, and torch would run those stages in training.
+# Each is one torch op but several stages. In training torch runs the stages one by one, which is slower.
 _ONE_OPERATION = ("glu", "addmm", "baddbmm")
 
 
@@ -191,9 +191,8 @@ class Steps(dict[Node, Step]):
             or None in results
         ):
             return False
-        if example(node)[
-            0
-        ].requires_grad:  # torch joins the gradients in one operation, and slices take two each
+        # The backward pass of a split is one operation, where that of slices is two for each.
+        if example(node)[0].requires_grad:
             return False
         terms = self._spell(node, call, results)
         if terms is None:

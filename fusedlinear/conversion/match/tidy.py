@@ -58,9 +58,5 @@ def tidy(graph: Graph) -> None:
         if name in ("expand_as", "expand") and all(user is node.next for user in node.users):
             _drop_expansion(node)
         elif name == "type_as" and example(node.args[0]).device == result.device:
-            node.op, node.target, node.args, node.kwargs = (
-                "call_method",
-                "to",
-                (node.args[0], result.dtype),
-                {},
-            )
+            node.op, node.target = "call_method", "to"
+            node.args, node.kwargs = (node.args[0], result.dtype), {}

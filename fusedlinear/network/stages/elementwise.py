@@ -41,7 +41,7 @@ def _unary(name: str, formula: str, instructions: int, jumps: bool = False) -> F
     return Function(getattr(torch, name), formula, instructions, getattr(Tensor, f"{name}_"), jumps=jumps)
 
 
-def _truth(apply: Callable[..., Tensor], test: str) -> Function:
+def _comparison(apply: Callable[..., Tensor], test: str) -> Function:
     return Function(apply, f"tl.where({test}, 1.0, 0.0)", 2, jumps=True)
 
 
@@ -69,7 +69,7 @@ FUNCTIONS: dict[str, Function] = {
     "maximum": Function(torch.maximum, "maximum({0}, {1})"),
     "minimum": Function(torch.minimum, "minimum({0}, {1})"),
     "clamp": Function(
-        torch.clamp, "minimum(maximum({0}, {1}), {2})", 2, Tensor.clamp_, (0, -INFINITY, INFINITY)
+        torch.clamp, "minimum(maximum({0}, {1}), {2})", 2, Tensor.clamp_, absent=(0, -INFINITY, INFINITY)
     ),
     "lerp": Function(torch.lerp, "lerp({0}, {1}, {2})", 5),
     "atan2": Function(torch.atan2, "atan2({0}, {1})", 40, jumps=True),
@@ -110,13 +110,13 @@ FUNCTIONS: dict[str, Function] = {
     "threshold": Function(F.threshold, "tl.where({0} <= {1}, {2}, {0})", 2, torch.threshold_, jumps=True),
     "prelu": Function(F.prelu, "tl.where({0} > 0, {0}, {0} * {1})", 3),
     "batch_norm": Function(
-        _batch_norm, "({0} - {1}) * ({3} / sqrt({2} + {5})) + {4}", 2, None, (0, 0, 0, 1, 0)
+        _batch_norm, "({0} - {1}) * ({3} / sqrt({2} + {5})) + {4}", 2, absent=(0, 0, 0, 1, 0)
     ),
     "where": Function(torch.where, "tl.where({0} != 0, {1}, {2})", 2),
-    "gt": _truth(torch.gt, "{0} > {1}"),
-    "ge": _truth(torch.ge, "{0} >= {1}"),
-    "lt": _truth(torch.lt, "{0} < {1}"),
-    "le": _truth(torch.le, "{0} <= {1}"),
+    "gt": _comparison(torch.gt, "{0} > {1}"),
+    "ge": _comparison(torch.ge, "{0} >= {1}"),
+    "lt": _comparison(torch.lt, "{0} < {1}"),
+    "le": _comparison(torch.le, "{0} <= {1}"),
     **{
         name: Function(operator.methodcaller("to", getattr(torch, name)), f"widen(cast({{0}}, tl.{name}))")
         for name in CASTS
@@ -223,7 +223,7 @@ def _arithmetic(name: str, result: Operand, input: Any, other: Any) -> Term | No
         input, other = other, input  # as Python's reflected operators do
     if not any(isinstance(each, Operand) and each.is_number for each in (input, other)):
         return pointwise(name, input, other)
-    # Such a float becomes a tensor with no axes, which promotes like a number only beside one that has some.
+    # Such a float is passed as a 0-d tensor, which promotes like a number only beside a tensor of rank 1+.
     tensor = input if is_tensor(input) else other
     if not (is_tensor(tensor) and tensor.rank and tensor.dtype == result.dtype):
         return None
@@ -329,19 +329,8 @@ def _to(result: Operand, input: Any, *args: Any, **kwargs: Any) -> Term | None:
 _UNARY = (
     *("neg", "abs", "square", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10"),
     *("log1p", "cos", "sinh", "cosh", "asinh", "atan", "atanh", "erf", "floor", "ceil", "round", "sign"),
-    *(
-        "relu",
-        "sigmoid",
-        "tanh",
-        "silu",
-        "mish",
-        "selu",
-        "hardsigmoid",
-        "hardswish",
-        "softsign",
-        "logsigmoid",
-        "step",
-    ),
+    *("relu", "sigmoid", "tanh", "silu", "mish", "selu", "hardsigmoid", "hardswish", "softsign"),
+    *("logsigmoid", "step"),
 )
 COMPARISONS = ("gt", "ge", "lt", "le")
 SPELLINGS: dict[str, Spelling] = {

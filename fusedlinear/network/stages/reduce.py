@@ -17,29 +17,35 @@ from fusedlinear.network.stages.spelling import Operand, Spelling, Term, View, w
 
 class Reduction(NamedTuple):
     apply: Callable[..., Tensor]  # of the features' axis, then the arguments
-    statistics: (
-        str  # the function in fusedlinear_kernels.reductions that gives {first} and {second} for a row
-    )
+    statistics: str  # the function in fusedlinear_kernels.reductions that gives a row's {first} and {second}
     formula: str  # as for an elementwise function
     instructions: int
     keeps_width: bool = False  # otherwise the result is one column
     absent: tuple[float, ...] = ()  # what the formula takes for each argument that is None
 
 
-def _kept(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _with_keepdim(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda axis, x: function(x, dim=axis, keepdim=True)
 
 
-def _spread(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _with_correction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda axis, x, correction: function(x, axis, correction=correction, keepdim=True)
 
 
 REDUCTIONS = {
     "softmax": Reduction(
-        lambda axis, x: x.softmax(axis), "peak_and_mass", "tl.exp({0} - {first}) / {second}", 16, True
+        lambda axis, x: x.softmax(axis),
+        "peak_and_mass",
+        "tl.exp({0} - {first}) / {second}",
+        16,
+        keeps_width=True,
     ),
     "log_softmax": Reduction(
-        lambda axis, x: x.log_softmax(axis), "peak_and_mass", "{0} - {first} - log({second})", 10, True
+        lambda axis, x: x.log_softmax(axis),
+        "peak_and_mass",
+        "{0} - {first} - log({second})",
+        10,
+        keeps_width=True,
     ),
     # These two are over the last axis only. Their arguments are x, the parameters and eps.
     "layer_norm": Reduction(
@@ -47,7 +53,7 @@ REDUCTIONS = {
         "mean_and_variance",
         "({0} - {first}) * rsqrt({second} + {3}) * {1} + {2}",
         8,
-        True,
+        keeps_width=True,
         absent=(0, 1, 0),
     ),
     "rms_norm": Reduction(
@@ -55,7 +61,7 @@ REDUCTIONS = {
         "sum_and_squares",
         "{0} * rsqrt({second} / {width} + {2}) * {1}",
         5,
-        True,
+        keeps_width=True,
         absent=(0, 1),
     ),
     "normalize": Reduction(
@@ -63,19 +69,25 @@ REDUCTIONS = {
         "sum_and_squares",
         "{0} / maximum(sqrt({second}), {1})",
         7,
-        True,
+        keeps_width=True,
     ),
-    "sum": Reduction(_kept(torch.sum), "sum_and_squares", "{first}", 2),
-    "mean": Reduction(_kept(torch.mean), "sum_and_squares", "{first} / {width}", 2),
-    "norm": Reduction(_kept(torch.linalg.vector_norm), "sum_and_squares", "sqrt({second})", 2),
+    "sum": Reduction(_with_keepdim(torch.sum), "sum_and_squares", "{first}", 2),
+    "mean": Reduction(_with_keepdim(torch.mean), "sum_and_squares", "{first} / {width}", 2),
+    "norm": Reduction(_with_keepdim(torch.linalg.vector_norm), "sum_and_squares", "sqrt({second})", 2),
     "var": Reduction(
-        _spread(torch.var), "mean_and_variance", "{second} * {width} / maximum({width} - {1}, 0.0)", 5
+        _with_correction(torch.var),
+        "mean_and_variance",
+        "{second} * {width} / maximum({width} - {1}, 0.0)",
+        5,
     ),
     "std": Reduction(
-        _spread(torch.std), "mean_and_variance", "sqrt({second} * {width} / maximum({width} - {1}, 0.0))", 5
+        _with_correction(torch.std),
+        "mean_and_variance",
+        "sqrt({second} * {width} / maximum({width} - {1}, 0.0))",
+        5,
     ),
-    "amax": Reduction(_kept(torch.amax), "largest_and_least", "{first}", 2),
-    "amin": Reduction(_kept(torch.amin), "largest_and_least", "{second}", 2),
+    "amax": Reduction(_with_keepdim(torch.amax), "largest_and_least", "{first}", 2),
+    "amin": Reduction(_with_keepdim(torch.amin), "largest_and_least", "{second}", 2),
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -38,6 +38,12 @@ def _constants(chain: Chain, problem: Problem, plan: BackwardPlan) -> tuple[Any,
     return constant(tuple(layers)), constant(form)
 
 
+class _Launch(NamedTuple):
+    kernel: Kernel
+    writes_grad_x: bool
+    fixed_arguments: tuple[Any, ...]  # those after `rows`, which are the same at every call
+
+
 class ChainBackwardRunner:
     """Call with the output's gradient, x and the parameters for the gradients that `wanted` marks."""
 
@@ -67,22 +73,25 @@ class ChainBackwardRunner:
             starts = []
             for flag, size in zip(flags, (each.inputs * each.outputs, each.outputs), strict=True):
                 starts.append(sum(self.sizes) if flag else -1)
-                self.sizes += [size] * bool(flag)
+                if flag:
+                    self.sizes.append(size)
             places.append(chain_backward.Places(*starts))
         self.length = sum(self.sizes)
         self.wanted = wanted[1:]
 
-        self.launches = []
+        self.launches: list[_Launch] = []
         nothing = chain_backward.Places(-1, -1)
         for layers in plan.launches:
             own = tuple(place if at in layers else nothing for at, place in enumerate(places))
-            with_x = self.wants_x and 0 in layers
-            found = [at for at, place in enumerate(own) if place != nothing] + [0] * with_x
+            writes_grad_x = self.wants_x and 0 in layers
+            found = [at for at, place in enumerate(own) if place != nothing]
+            if writes_grad_x:
+                found.append(0)
             if found:
                 lowest = min(found)
                 kernel = Kernel(chain_backward.chain_backward, device, plan.warps)
                 self.launches.append(
-                    (kernel, with_x, (*strides, *constants, constant(own), lowest, self.length))
+                    _Launch(kernel, writes_grad_x, (*strides, *constants, constant(own), lowest, self.length))
                 )
         self.hidden_bytes = sum(each.outputs for each in problem.products) * BYTES[problem.dtype]
 
@@ -90,9 +99,9 @@ class ChainBackwardRunner:
         rows, (weights, biases) = x.numel() // self.k, zip(*self.chain.pairs(params), strict=True)
         grad_x = x.new_empty(x.shape) if self.wants_x else None
 
-        def arguments(with_x: bool, partials: Tensor, tail: tuple[Any, ...]) -> tuple[Any, ...]:
-            target = grad_x if with_x else None
-            return grad, x, target, partials, weights, biases, self.scalars, rows, *tail
+        def arguments(writes_grad_x: bool, partials: Tensor, fixed: tuple[Any, ...]) -> tuple[Any, ...]:
+            target = grad_x if writes_grad_x else None
+            return grad, x, target, partials, weights, biases, self.scalars, rows, *fixed
 
         # The partial sums take no more memory than the hidden activations that eager would have kept.
         programs = min(
@@ -100,11 +109,14 @@ class ChainBackwardRunner:
         )
         if programs > 1:
             stand_in = x.new_empty(0, dtype=torch.float32)
-            waves = [kernel.wave(arguments(with_x, stand_in, tail)) for kernel, with_x, tail in self.launches]
+            waves = [
+                kernel.wave(arguments(writes_grad_x, stand_in, fixed))
+                for kernel, writes_grad_x, fixed in self.launches
+            ]
             programs = min(programs, *waves)
         partials = x.new_empty((programs, self.length), dtype=torch.float32)
-        for kernel, with_x, tail in self.launches:
-            kernel.launch(programs, 1, arguments(with_x, partials, tail))
+        for kernel, writes_grad_x, fixed in self.launches:
+            kernel.launch(programs, 1, arguments(writes_grad_x, partials, fixed))
 
         # Each gradient gets memory of its own, as in torch. Views would share one version counter too.
         gradients = [
@@ -126,9 +138,19 @@ class ChainBackwardRunner:
         return max(
             (
                 kernel.spilled_bytes(
-                    (grad, x, grad_x if with_x else None, partials, weights, biases, self.scalars, 1, *tail)
+                    (
+                        grad,
+                        x,
+                        grad_x if writes_grad_x else None,
+                        partials,
+                        weights,
+                        biases,
+                        self.scalars,
+                        1,
+                        *fixed,
+                    )
                 )
-                for kernel, with_x, tail in self.launches
+                for kernel, writes_grad_x, fixed in self.launches
             ),
             default=0,
         )

@@ -41,14 +41,14 @@ class DerivativeRunner:
         self.most_groups = cdiv(PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors, self.column_blocks)
         strides = strides_argument(grad, n) if n <= FIXED_WIDTH else grad.strides
         block = constant((self.block_rows, columns))
-        self.tail = (
+        self.fixed_arguments = (
             width_argument(n),
             strides,
             scalars_argument(activation, grad.dtype),
             block,
             constant(device_activation(activation)),
         )
-        self.kernel = Kernel(derivative.sum_gradients, device, 4, roomy=True)
+        self.kernel = Kernel(derivative.sum_gradients, device, warps=4, roomy=True)
 
     def __call__(self, grad: Tensor, saved: Sequence[Tensor]) -> list[Tensor | None]:
         rows = grad.numel() // self.n
@@ -59,6 +59,8 @@ class DerivativeRunner:
             for flag in self.wants_biases
         ]
         self.kernel.launch(
-            self.column_blocks, groups, (grad, tuple(saved), tuple(sums), tuple(partials), rows, *self.tail)
+            self.column_blocks,
+            groups,
+            (grad, tuple(saved), tuple(sums), tuple(partials), rows, *self.fixed_arguments),
         )
         return sums + [None if each is None else each.sum(0).to(grad.dtype) for each in partials]

@@ -26,10 +26,10 @@ Lanes: TypeAlias = tuple[Column | None, ...]  # None is padding
 
 @dataclass(eq=False)
 class Loop:
-    """Lanes that move on at each turn. They name the columns of the first."""
+    """A loop of the generated source over tiles of columns. Its lanes name the first iteration's columns."""
 
-    span: Callable[[int], str]  # the source of this turn's columns, from the first turn's first
-    is_ragged: bool  # the last turn has padding
+    span: Callable[[int], str]  # from the loop's first column to source for the current iteration's span
+    is_ragged: bool  # the last iteration has padding
     body: list[str] = field(default_factory=list)
 
 
@@ -74,7 +74,7 @@ class Formulas:
     def __init__(self, problem: Problem, arguments: Arguments) -> None:
         self.problem, self.network, self.arguments = problem, problem.network, arguments
         self.constants: list[str] = []  # lines that hold for all rows
-        self.lines: list[object] = []  # source, or what gives lines when it is printed
+        self.lines: list[object] = []  # lines of source, or loops that expand to lines
         self._numbers = count()
         self._known: dict[Hashable, str] = {}
         self._tiles: dict[tuple[Lanes, Loop | None], Tile] = {}
@@ -167,22 +167,23 @@ class Formulas:
         else:
             source = self.formula(values, lanes, loop)
         name = str(stage.op).split("(")[0].split()[0]
-        if BYTES[self.problem.dtypes[value]] == 2 and self._waits(value):
+        if BYTES[self.problem.dtypes[value]] == 2 and self._outlives_a_product(value):
             # Rounded as torch rounds it, it takes half the registers.
             return Tile(
-                self.assign(self.place(loop), name, f"cast({source}, tl.{self.problem.dtypes[value]})"), False
+                self.assign(self.place(loop), name, f"cast({source}, tl.{self.problem.dtypes[value]})"),
+                is_wide=False,
             )
         return Tile(self.assign(self.place(loop), name, source))
 
-    def _waits(self, value: int) -> bool:
+    def _outlives_a_product(self, value: int) -> bool:
         """Whether `value` is read again after a product that follows from it, as a residual is."""
         readers = self.network.readers[value]
-        return len(self._readers(value)) > 1 and any(
+        return len(self._reader_kinds(value)) > 1 and any(
             value in self.network.ancestors(each.read) and each.value <= max(readers, default=0)
             for each in self.problem.products
         )
 
-    def _readers(self, value: int) -> list[type | None]:
+    def _reader_kinds(self, value: int) -> list[type | None]:
         """The kind of each stage that reads `value`, and None if it is an output."""
         kinds = [type(self.network.producer(each).op) for each in self.network.readers[value]]
         return [*kinds, None] if value in self.network.outputs else [*kinds]
@@ -193,7 +194,7 @@ class Formulas:
         dtype = self.problem.dtypes[values[0]]
         if BYTES[dtype] != 2:
             return "FULL"
-        is_hidden = all(kind is Linear for value in values for kind in self._readers(value))
+        is_hidden = all(kind is Linear for value in values for kind in self._reader_kinds(value))
         return "HIDDEN_BFLOAT16" if is_hidden and dtype == "bfloat16" else "HALF"
 
     def _needs_rounded_quotient(self, values: Sequence[int]) -> bool:
@@ -271,9 +272,8 @@ class Formulas:
             )
         else:
             name = self.load_rows(f"load({base}, {{down}}, {span}, {down}, {across})", loop)
-        if (
-            layout.dtype == "float64" and self.problem.dtype != "float64"
-        ):  # it has no axes, and promotes nothing
+        if layout.dtype == "float64" and self.problem.dtype != "float64":
+            # Such a tensor is 0-d, so torch does not promote the others to its dtype.
             name = self.assign(self.place(loop), "number", f"{name}.to(tl.float32)")
         return Tile(name, is_wide=layout.dtype in ("float32", "float64"), has_zero_padding=True)
 

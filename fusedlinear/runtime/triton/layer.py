@@ -33,7 +33,7 @@ FINISH_BLOCK = 256
 
 
 class Block(NamedTuple):
-    """The part of a layer's output that one launch makes, and the tensors as they lie from its corner."""
+    """The part of a layer's output that one launch makes. Its tensors are offset to that part's start."""
 
     rows: int
     columns: int
@@ -48,7 +48,7 @@ def _with_group(layout: Layout, strides: tuple[Any, ...]) -> tuple[Any, ...]:
     return layout.group_stride or tl.constexpr(0), *strides
 
 
-def _moved(tensor: Tensor, layout: Layout, rows: int, columns: int) -> Tensor:
+def _offset_view(tensor: Tensor, layout: Layout, rows: int, columns: int) -> Tensor:
     """A tensor that starts so many rows and columns further on. Only its address is of use."""
     if not layout.strides:
         return tensor
@@ -91,6 +91,9 @@ class LayerRunner:
         is_converted = (
             problem.has_prologue or step.arithmetic == "tf32" or problem.dtypes[first.read] != problem.dtype
         )
+        computes_operand = (
+            is_converted and not step.staged and step.m >= WARPGROUP_ROWS and step.arithmetic != "split"
+        )
         tile = layer.Tile(
             m=step.m,
             n=step.n,
@@ -98,19 +101,16 @@ class LayerRunner:
             arithmetic=step.arithmetic,
             whole_n=self._n % step.n == 0,
             dtype=getattr(tl, problem.dtype),
-            computes_operand=is_converted
-            and not step.staged
-            and step.m >= WARPGROUP_ROWS
-            and step.arithmetic != "split",
+            computes_operand=computes_operand,
             run=steps_in_run(self._inner, step.k, problem.dtype, step.arithmetic),
         )
         self._tile = constant(tile)
-        self._stage_kernel = Kernel(stage.stage, device, 4)
+        self._stage_kernel = Kernel(stage.stage, device, warps=4)
         function = layer.persistent_layer if step.tma else layer.tiled_layer
         # With four warps, two programs fit whatever registers they take.
         self._kernel = Kernel(function, device, step.warps, step.stages, roomy=step.warps <= 4 and step.m > 1)
-        self._finish_kernel = Kernel(layer.finish_partials, device, 2)
-        self._form = self._persistent if step.tma else self._split if step.splits > 1 else self._tiled
+        self._finish_kernel = Kernel(layer.finish_partials, device, warps=2)
+        self._launch_block = self._persistent if step.tma else self._split if step.splits > 1 else self._tiled
         self._is_one_tiled_launch = step.launches == 1 and not step.tma
         self._all_columns = width_argument(self._n)
         self._tiled_constants = (
@@ -152,7 +152,7 @@ class LayerRunner:
         )
         if self._step.staged:
             block = self._stage(block, *self._scratch(outputs[0], rows, self._n), self._n)
-        self._form(block)
+        self._launch_block(block)
         return outputs
 
     def _in_passes(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> None:
@@ -162,22 +162,24 @@ class LayerRunner:
             scratch = self._scratch(outputs[0], min(rows, most_rows), max(map(len, parts)))
         # Kernels compile for the first width that they meet, and only the last part's may be uneven.
         for part in reversed(parts):
-            weights = tuple([_moved(tensors[at], problem.layouts[at], part.start, 0) for at in self._weights])
+            weights = tuple(
+                [_offset_view(tensors[at], problem.layouts[at], part.start, 0) for at in self._weights]
+            )
             for start in range(0, rows, most_rows):
                 before, after = list(tensors), list(tensors)
                 for at in self._before.tensors:
-                    before[at] = _moved(tensors[at], problem.layouts[at], start, 0)
+                    before[at] = _offset_view(tensors[at], problem.layouts[at], start, 0)
                 for at in self._after.tensors:
-                    after[at] = _moved(
+                    after[at] = _offset_view(
                         tensors[at], problem.layouts[at], start, part.start if problem.widths[at] > 1 else 0
                     )
-                targets = tuple([_moved(y, self._result, start, part.start) for y in outputs])
+                targets = tuple([_offset_view(y, self._result, start, part.start) for y in outputs])
                 calls = self._before.call(before), self._after.call(after)
                 block = Block(min(most_rows, rows - start), len(part), *calls, None, weights, targets)
                 if self._step.staged:
                     # Staged weights serve all blocks of rows, but a compiled-in width cannot be 0.
                     block = self._stage(block, *scratch, 0 if start and self._n > FIXED_WIDTH else len(part))
-                self._form(block)
+                self._launch_block(block)
 
     def _columns(self, n: int) -> Any:
         """The argument for the `n` outputs of one launch."""

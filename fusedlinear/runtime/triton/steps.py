@@ -47,7 +47,10 @@ def _guarded(
     device: torch.device,
     variant: Hashable = None,
 ) -> Route:
-    """`variant`, or else `check`'s arguments, name what is checked. With no `fallback`, a failure raises."""
+    """A route that runs `check` before its first call, and switches to `fallback` if the kernel fails.
+
+    With no `fallback`, a failure raises. Verdicts are cached by `variant`, or else by `check`'s arguments.
+    """
     description = ("triton", text)
     serve: Callable[..., Any]
     key = (check.func, variant or check.args)
@@ -91,7 +94,7 @@ def _guarded(
     return Route(lambda *arguments: serve(*arguments), lambda: description)
 
 
-def _stand_in(facts: Device) -> Device:
+def _with_one_multiprocessor(facts: Device) -> Device:
     """With one multiprocessor, persistent programs walk over several tiles of even a small input."""
     return facts._replace(multiprocessors=1)
 
@@ -110,7 +113,7 @@ def forward_runner(problem: Problem, step: LayerStep | ChainStep, facts: Device)
 
 
 def spilled_bytes(runner: Any, tensors: Sequence[Tensor]) -> float:
-    """Of a thread of a chain's kernel. One that does not fit the GPU at all spills without end."""
+    """The bytes that each thread of a chain's kernel spills. Infinite if it does not fit the GPU at all."""
     try:
         with on_device(tensors[0].device):
             return runner.spilled_bytes(tensors)
@@ -122,7 +125,7 @@ def _check_forward(
     problem: Problem, step: LayerStep | ChainStep, facts: Device, device: torch.device
 ) -> str | None:
     samples = ((tensors,) for tensors in Inputs(Random(device), problem, kinked=()).samples())
-    runner = stand_ins.as_matrices(problem, forward_runner(problem, step, _stand_in(facts)))
+    runner = stand_ins.as_matrices(problem, forward_runner(problem, step, _with_one_multiprocessor(facts)))
     return self_check.mismatch(
         runner, stand_ins.forward_twin(problem), samples, torch.float64, coarse_dtype(problem)
     )
@@ -172,7 +175,7 @@ def _check_derivative(
             saved = [laid_out(random.normal(rows, n), dense) for _ in range(branches)]
             yield random.gradient(grad, rows, n), saved
 
-    runner = DerivativeRunner(activation, n, grad, wanted, _stand_in(facts))
+    runner = DerivativeRunner(activation, n, grad, wanted, _with_one_multiprocessor(facts))
     twin = partial(torch_ops.layer_derivative, activation, wanted)
     return self_check.mismatch(runner, twin, samples(), dtype, dtype)
 
@@ -207,7 +210,7 @@ def _check_chain_backward(
     random, n = Random(device), problem.products[-1].outputs
     inputs = Inputs(random, problem, KINKED)
     samples = ((random.gradient(grad, problem.rows, n), x, params) for x, *params in inputs.samples())
-    runner = ChainBackwardRunner(chain, problem, plan, _stand_in(facts), grad, wanted)
+    runner = ChainBackwardRunner(chain, problem, plan, _with_one_multiprocessor(facts), grad, wanted)
     twin = partial(torch_ops.chain_gradients, chain, wanted)
     return self_check.mismatch(runner, twin, samples, torch_dtype(problem.dtype), coarse_dtype(problem))
 
@@ -223,12 +226,9 @@ def chain_backward_route(
     strict: bool,
 ) -> Route:
     rows, n = _check_rows(plan.rows), problem.products[-1].outputs
-    small = (
-        stand_ins.small_problem(problem, rows, narrow=False),
-        plan,
-        stand_ins.small_layout(grad, (rows, n), n),
-    )
-    check = partial(_check_chain_backward, chain, *small, wanted, facts, device)
+    small = stand_ins.small_problem(problem, rows, narrow=False)
+    small_grad = stand_ins.small_layout(grad, (rows, n), n)
+    check = partial(_check_chain_backward, chain, small, plan, small_grad, wanted, facts, device)
     fallback = None if strict else partial(torch_ops.chain_gradients, chain, wanted)
     return _guarded(
         ChainBackwardRunner(chain, problem, plan, facts, grad, wanted),
