@@ -85,7 +85,7 @@ def _exchange(attributes: dict[nn.Module, dict[str, Any]]) -> None:
 
 
 def _compiled(target: Callable[..., Any], draws: bool) -> Callable[..., Any]:
-    # Dynamo keeps its results on a function's code, so this one spares the user's `forward`.
+    # Dynamo keeps its results on a function's code, so this wrapper keeps them off the user's `forward`.
     def call(*inputs: Any, **keywords: Any) -> Any:
         return target(*inputs, **keywords)
 
@@ -94,7 +94,7 @@ def _compiled(target: Callable[..., Any], draws: bool) -> Callable[..., Any]:
 
 
 class Contender:
-    """One variant of the subject. It has its own `__dict__` for each module: `fuse` changes no more."""
+    """One variant of the subject. It has its own `__dict__` for each module, all that `fuse` changes."""
 
     def __init__(self, variant: Variant, subject: Subject, device: Cpu, draws: bool = False) -> None:
         self.variant, self._subject = variant, subject

@@ -17,7 +17,7 @@ from fusedlinear.measuring.devices import Cpu, Cuda
 from fusedlinear.runtime.checks import autocast_dtype
 from fusedlinear.runtime.private import cuda_matmul_precision
 
-FLOAT64_GROWTH = 4  # of memory, from 16 bits
+FLOAT64_GROWTH = 4  # a float64 copy takes up to this many times the memory
 FLOAT64_SHARE = 0.5  # of the device's memory, at most: Linux kills a process that takes too much
 
 
@@ -90,7 +90,7 @@ class Reference:
         return None
 
     def _eps(self, autocast: torch.dtype | None = None) -> float:
-        """Of the coarsest dtype that the call computes in. TF32 has float16's digits."""
+        """The epsilon of the coarsest dtype that the call computes in. TF32 has float16's."""
         tensors = [*self._subject.tensors(), *(each.elements for each in self.eager)]
         dtypes = {each.dtype for each in tensors if each.is_floating_point()}
         dtypes.add(autocast or autocast_dtype(self._device.device) or torch.float64)

@@ -53,10 +53,10 @@ def _fused_method(written: Callable[..., Any], name: str) -> Callable[..., Any]:
             note("declined", module, "a transform, a mode, a tracer or an exporter must see each operation")
         elif owner is not None and (route := owner.routes.get(name)) is not None:
             if route.skips_tiny_inputs and args and is_tiny(args[0]):
-                pass
+                pass  # the guards would cost more than fusing saves
             elif has_global_hooks():
                 note("declined", module, "a hook is registered for all modules")
-            elif not dynamo_callback():  # or else torch.compile skipped this frame, and wants the next
+            elif not dynamo_callback():  # if set, torch.compile skipped this frame and will trace the next
                 return route.call(function, (module, *args), kwargs)
         return function(module, *args, **kwargs)
 

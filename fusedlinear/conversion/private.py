@@ -62,7 +62,7 @@ def leave_transforms(depth: int) -> None:
 
 
 def unbatched(tensor: Tensor) -> Tensor:
-    """The tensor with all its members, of which `vmap` shows one."""
+    """The whole tensor beneath `vmap`'s batched wrappers."""
     while torch._C._functorch.is_batchedtensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
@@ -200,7 +200,7 @@ def _add_transform(context: Any) -> None:
 
 def transform_traced_graph(transform: Callable[[torch.fx.GraphModule], object]) -> None:
     """From code that torch.compile is tracing: have `transform` edit the graph before the backend sees it."""
-    if torch.compiler.is_compiling():  # our own captures say no
+    if torch.compiler.is_compiling():  # False during our own captures
         from torch._dynamo.comptime import comptime
 
         comptime(_add_transform)

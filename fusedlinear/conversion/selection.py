@@ -55,7 +55,7 @@ class Choice(NamedTuple):
 
 class Method(NamedTuple):
     names: frozenset[str]  # of the attributes and globals in its code
-    takes_cache: bool  # which has another length at each call
+    takes_cache: bool  # a key-value cache, whose length differs at each call
 
 
 def _total(parts: Iterable[Contents]) -> Contents:

@@ -1,4 +1,4 @@
-"""Numbers the terms that spellings give, and so makes a network of them. Both doors of `fuse` end here."""
+"""Numbers the terms that spellings give, and so makes a network of them. Both kinds of capture end here."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fusedlinear.network.stages.spelling import Operand, Term
 def assemble(
     terms: Mapping[Any, Term], outputs: Sequence[Any], axis: int, follows_batch: Callable[[Operand], bool]
 ) -> tuple[Network, list[Operand]]:
-    """The network and its tensors. Each term lies under the source that it computes, after those it reads."""
+    """The network and its tensors. `terms` is keyed by the source that each computes, in graph order."""
     parts = [part for term in terms.values() for part in term.walk()]
 
     def from_outside(part: Term) -> list[Operand]:

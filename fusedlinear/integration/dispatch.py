@@ -48,7 +48,7 @@ from fusedlinear.runtime.settings import state
 from fusedlinear.runtime.support import refuse
 
 PLAIN = frozenset((Tensor, nn.Parameter))
-# Of an input on the CPU. Below both, choosing a route takes longer than any can save.
+# For a CPU input below both limits, choosing a route takes longer than any route can save.
 FEW_ELEMENTS, FEW_ROWS = 4096, 128
 
 
@@ -91,7 +91,7 @@ def _is_small(x: Tensor) -> bool:
 
 
 def _serve(network: Network, tensors: Sequence[Tensor], chain: Chain | None) -> Sequence[Tensor]:
-    """The arguments of a `chain` are checked. Each step of the warm path costs 1% of a small call."""
+    """Run a call, checking its arguments if `chain` is given. Each step here costs 1% of a small call."""
     if intercepted() or not PLAIN.issuperset(map(type, tensors)):
         return _serve_unusual(network, tensors, chain)
     if function_modes_on():
@@ -187,7 +187,7 @@ def _chain_operator(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor
 
 def _trace_chain(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
     """`run` as Dynamo sees it."""
-    if not is_compiling():  # for `fuse`
+    if not is_compiling():  # `fuse` is tracing, not torch.compile
         activations = tuple([(each.name, each.scalars) for each in chain.activations])
         return run_in_graph((activations, chain.biased, chain.gated), x, *params)
     check_call(chain, x, params)

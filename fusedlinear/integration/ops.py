@@ -149,7 +149,7 @@ def _(tensors: list[Tensor], text: str, autocast: torch.dtype | None) -> list[Te
         return _as_results(network, tensors, training.in_nodes(network, H100, _node)(tensors))
 
 
-# A chain by its fields, which Dynamo can trace where it could not trace the making of a network.
+# Takes a chain as plain lists, because Dynamo cannot trace the code that builds a Network.
 torch.library.define("fusedlinear::forward", f"({_CHAIN}, bool keep_sums) -> Tensor[]", tags=_TAGS)
 
 

@@ -99,7 +99,7 @@ def in_nodes(network: Network, facts: Device, run_node: RunNode) -> Function:
 
 
 def why_torch_trains(chain: Chain, facts: Device, tensors: Sequence[Tensor]) -> str | None:
-    """Why a chain had better not be a node of ours, or None."""
+    """Why a chain should train on torch ops and not as our autograd node, or None."""
     network = network_of(chain)
     try:
         problem = problem_of(network, forward.with_dense_inputs(network, tensors))

@@ -14,7 +14,7 @@ from fusedlinear.runtime.checks import autocast_dtype
 
 
 def _member_rank(network: Network, ranks: Sequence[int]) -> int:
-    """Of one member's outputs, from the ranks of its tensors."""
+    """The rank of one member's outputs, from the ranks of its tensors."""
     return max(
         ranks[at]
         for op, reads, params in network.stages
@@ -39,7 +39,7 @@ def serve_ensemble(
     has_members = [is_mapped or at < network.inputs for at, is_mapped in enumerate(mapped)]
     for at, each in enumerate(tensors):
         if has_members[at] and not ranks[at] and each.dtype != x.dtype:
-            return None  # with an axis it would promote what it meets
+            return None  # a 0-d tensor that gains an axis would change type promotion
         if has_members[at] and ranks[at] > rank:
             return None  # a weight for each single row is no matrix product of rows
     # Below `vmap` torch takes a layer apart before autocast sees it, and gives other dtypes than outside.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 PEER_SLACK = 4  # times eager's own error, so that only a result that is far off is marked
-STEADY_ELEMENTS = 256  # torch's worst error over fewer is luck
+STEADY_ELEMENTS = 256  # over fewer elements, torch's worst error is too noisy to compare with
 MOST_FLIPPED = 0.01  # of discrete results, beyond torch's: those near a tie flip by rounding alone
 EDGE_SHARE = 1 / 16  # of a sample, at each end
 

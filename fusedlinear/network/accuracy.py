@@ -15,8 +15,8 @@ from fusedlinear.network.stages.base import TorchForm
 from fusedlinear.network.stages.elementwise import MULTIPLY
 from fusedlinear.network.twin import form_in, in_dtype
 
-ACCUMULATOR_ROUNDINGS = 4  # without them torch fails against itself with its sums reordered
-NUDGE = 1e-9
+ACCUMULATOR_ROUNDINGS = 4  # allowed; without them, torch fails the rule once its own sums are reordered
+NUDGE = 1e-9  # the step of a finite difference
 LARGE_OUTPUT = 4096  # elements from which the norm of an error is steady enough to compare
 
 
@@ -28,7 +28,7 @@ def _carried(op: Op, axis: int, operands: list[Tensor], sizes: list[Tensor]) -> 
         return sizes[0]
     if op == MULTIPLY and all(size.any() for size in sizes):  # a gate
         return sizes[0].clamp(min=1) * sizes[1]
-    # Otherwise by how far the result moves with each read. Signs alternate, or a norm would cancel the move.
+    # Otherwise by a finite difference in each read. Signs alternate, since a norm cancels a uniform shift.
     form = form_in(op, torch.float64, axis)
     result = form(*operands).double()
     total = torch.zeros_like(result)

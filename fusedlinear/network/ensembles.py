@@ -29,7 +29,7 @@ def for_ensemble(network: Network, mapped: tuple[bool, ...]) -> Network | None:
         if isinstance(op, Join) and any(members.isdisjoint(network.ancestors(at)) for at in own_reads):
             return None  # `torch.cat` does not broadcast
         reads = [number[at] for at in own_reads]
-        if isinstance(op, Elementwise) and params:  # these tell the features' axis by the rank
+        if isinstance(op, Elementwise) and params:  # their parameters apply along axis 1, which would shift
             return None
         if members.isdisjoint(params):
             value = add(op, *reads, params=params)

@@ -24,7 +24,7 @@ class Section(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def blocks(network: Network) -> tuple[Block, ...]:
-    """In an order that keeps elementwise work beside the product that it can ride on.
+    """The network's blocks, ordered so that elementwise stages lie beside a product they can fuse with.
 
     What follows from a product comes right after it. What needs no product, or joins values, waits until one
     reads it. Stages of parameters alone are in no block: each launch that reads one computes it.

@@ -47,7 +47,7 @@ class Cover(NamedTuple):
     """The columns of a value, as one stage takes them."""
 
     tiles: list[Tile]
-    loops: list[Run]  # each turn of these is used at once
+    loops: list[Run]  # a loop makes these, and uses each iteration's columns at once
     collected: list[Run]  # a loop makes these, and leaves them among the tiles
 
     @property
@@ -57,7 +57,7 @@ class Cover(NamedTuple):
 
 
 def operand_registers(problem: Problem, step: ChainStep) -> float:
-    """That one column of a product's left operand takes in a thread."""
+    """The registers of a thread that one column of a product's left operand takes."""
     return operand_bytes(step.arithmetic, problem.dtype) / 4 * max(step.rows / step.warps, WARP_ROWS) / 32
 
 

@@ -25,8 +25,8 @@ from fusedlinear.runtime.problems import ScatteredRows, Unfit, has_plain_rows, i
 from fusedlinear.runtime.routes import Route, by_exact_shapes, joined, torch_route
 from fusedlinear.runtime.support import kernel_device, refuse
 
-MOST_SPILLED_BYTES = 128  # a thread's; up to here they stay in the first-level cache and cost little
-MOST_STEPS_DOWN = 2  # each is another compile
+MOST_SPILLED_BYTES = 128  # per thread; up to here spills stay in the L1 cache and cost little
+MOST_STEPS_DOWN = 2  # times that a chain which spills is planned again, smaller; each costs a compile
 
 # Gives the plan that `tune` has found best, if any. The tuning package puts its own here.
 tuned_plan: Callable[[Problem, Device], Plan | None] = lambda problem, device: None  # noqa: E731
@@ -61,7 +61,7 @@ class Builder:
         return Route(series.run, series.describe)
 
     def section_route(self, planned: Problem, step: Step, tensors: Sequence[Tensor]) -> Route:
-        """The step as planned, unless the section's tensors have turned out otherwise."""
+        """The planned step, or a new plan if the section's real tensors differ from the planned ones."""
         network = planned.network
         try:
             problem = problem_of(network, tensors)
@@ -83,7 +83,7 @@ class Builder:
         runner = steps.forward_runner(problem, step, self._facts)
         may_step_down = isinstance(step, ChainStep) and problem.products and self._steps_down
         if may_step_down and steps.spilled_bytes(runner, tensors) > MOST_SPILLED_BYTES:
-            # The last step down takes no more chances, and runs layer by layer.
+            # The last attempt allows chains no registers, so that the plan runs layer by layer.
             fewer = registers(problem, step, self._facts) - 1 if self._steps_down > 1 else 0  # type: ignore[arg-type]
             limits = self._limits._replace(registers=fewer)
             lower = Builder(self._facts, limits, self._steps_down - 1)
@@ -156,7 +156,7 @@ def chosen_plan(backend: str, problem: Problem, facts: Device) -> Plan:
 def plan_route(
     problem: Problem, plan: Plan, facts: Device, limits: Limits, tensors: Sequence[Tensor]
 ) -> Route:
-    """Only the planner's own pick steps down if it spills. Any other plan is here because `tune` times it."""
+    """Only the planner's own pick is planned again if it spills. Any other is `tune`'s, and runs as it is."""
     steps_down = MOST_STEPS_DOWN if plan == planner.plan(problem, facts, limits) else 0
     return Builder(facts, limits, steps_down).route(problem, plan, tensors)
 

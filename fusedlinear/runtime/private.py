@@ -1,4 +1,4 @@
-"""Every use of a private torch API. tests/test_private.py pins the behaviour of each."""
+"""The runtime's uses of private torch APIs. tests/test_private.py pins the behaviour of each."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Each elementwise activation beside its derivative, in float32 or float64.
 
 `name(z, scalars, GRADE)` gives the activation. `name_backward(grad, saved, scalars)` gives the gradient of
-the sum, where `saved` is the output or the sum, as the table in fusedlinear.activations says.
+the sum, where `saved` is the output or the sum, as fusedlinear.network.activations says.
 """
 
 from typing import Any, NamedTuple

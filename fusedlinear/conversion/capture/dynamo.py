@@ -134,7 +134,7 @@ def _quietly() -> Iterator[None]:
 
 @contextmanager
 def collected() -> Iterator[None]:
-    """Free the block's reference cycles at its end. Dynamo's hold the model, which `del` should free."""
+    """Free the block's reference cycles at its end. Dynamo's would keep a deleted model alive."""
     was_enabled = gc.isenabled()
     gc.disable()  # so that they all stay in the youngest generation, which is quick to collect
     try:
@@ -154,7 +154,7 @@ def _objection_to_node(tracer: Any, *_: object) -> str | None:
 
 
 def _objection_to_value(_: object, value: object, *__: object) -> str | None:
-    """Dynamo gets these wrong: it reorders draws, skips caches, and freezes the others."""
+    """Values that Dynamo mishandles: it reorders random draws, bypasses caches and bakes in the rest."""
     if isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter):
         return "it reads a tensor of a subclass"  # the graph would apply its overrides a second time
     if value is os.environ or value is os.getenv:

@@ -21,7 +21,7 @@ OPERATION_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ArithmeticE
 
 
 class Findings(NamedTuple):
-    """What fusing a graph came to. The defaults are those of a function with no tensor operations."""
+    """What `fuse` found in a graph. The defaults are those of a function with no tensor operations."""
 
     layers: int = 0
     has_groups: bool = False
@@ -78,11 +78,12 @@ def _as_function(graph: Graph, changes_inputs: bool) -> Callable[..., Any]:
         try:
             return forward(None, *inputs)
         except BaseException as error:
-            torch.set_grad_enabled(grad_enabled)  # the user's `with torch.no_grad()` would have
-            leave_transforms(transforms)  # and so would their `vmap`
+            torch.set_grad_enabled(grad_enabled)  # as leaving the user's `with torch.no_grad()` would
+            leave_transforms(transforms)  # as leaving their `vmap` would
             if not isinstance(error, OPERATION_ERRORS):  # an interrupt, or the signal that ends a checkpoint
                 raise
-            # Dynamo makes Python's side effects after the graph. The triton backend's errors are ours.
+            # Dynamo replays Python side effects after the graph, so none has happened yet and the user's
+            # code can run instead. Under the triton backend that would hide our own errors.
             if not changes_inputs and state.backend != "triton":
                 raise GraphFailed from None
             done = error.__traceback__.tb_next.tb_frame.f_locals  # type: ignore[union-attr]

@@ -70,7 +70,7 @@ MODULES: dict[type, tuple[str, ...]] = {
 }
 TENSOR_NAMES = ("weight", "bias", "running_mean", "running_var")
 _RANKS: dict[type, tuple[int, ...]] = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
-_UNKNOWN = "unknown"  # a size
+_UNKNOWN = "unknown"  # stands for a size that only a call will show
 ANY_RANK = 5  # stands for the rank where nothing depends on it; enough for a Conv3d
 
 
@@ -143,7 +143,7 @@ def term_for(reading: Reading, position: int, x: Operand) -> tuple[Term, Operand
     term = SPELLINGS[reading.spelling](replace(x, shape=tuple(shape)), x, *arguments)
     if not isinstance(term, Term) or x.rank < -(term.axis or 0):
         return None
-    # The twin would overlook a width that only a module's attribute states.
+    # Track (input width, output width): the twin does not check a norm's `normalized_shape`.
     widths = None
     if isinstance(term.op, Linear):
         widths = term.params[0].shape[1::-1]

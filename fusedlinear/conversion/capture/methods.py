@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fusedlinear.conversion.capture.program import Program
 
 MOST_CAPTURES = 12  # a method whose state changes more often than this is not traced again
-MOST_FRUITLESS = 3  # captures of one kind of call, with nothing to fuse in any
+MOST_FRUITLESS = 3  # a kind of call is not traced again after this many captures that fused nothing
 _monitoring = getattr(sys, "monitoring", None)  # debuggers may use it from Python 3.12 on
 
 
@@ -69,7 +69,8 @@ class Captures:
             self._reset(signature := Signature(function))
 
         debugged = bool(sys.gettrace() or (_monitoring and _monitoring.get_tool(_monitoring.DEBUGGER_ID)))
-        # A checkpoint must repeat what its forward pass did, and on CUDA it does so where no debugger is.
+        # A checkpoint's recomputation must take the same path as its forward pass. On CUDA it runs in
+        # another thread, which the debugger does not trace, so keep the forward pass's answer.
         if debugged is not self._debugged and not in_backward_pass():
             self._debugged = debugged
 
@@ -136,7 +137,7 @@ class Captures:
 
 
 def is_tiny(x: object) -> bool:
-    """Whether a call on `x` is all host time. With a GPU in use, the method may yet move `x` there."""
+    """Whether Python overhead dominates a call on `x`. Never once CUDA is in use: `x` may be moved there."""
     return (
         type(x) is Tensor
         and x.is_cpu

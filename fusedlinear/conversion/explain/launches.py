@@ -32,7 +32,7 @@ REPLANNED = "not the first plan: a compiled kernel spilled or failed, or a resul
 
 
 def computes(network: Network, widths: Sequence[int]) -> str:
-    """The widths of its layers, with a comma where the next does not follow on, and its other stages."""
+    """Text such as "3-64-1 relu": layer widths, with a comma where they do not chain, then other stages."""
     stages = dict(network.numbered())
     names = {value: str(op) for value, (op, _, _) in stages.items() if not isinstance(op, (Linear, Slice))}
     for gated in (found for found in chains_in(network) if found.chain.gated):

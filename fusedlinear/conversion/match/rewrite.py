@@ -107,7 +107,7 @@ class _Call:
         return node
 
     def _drops_a_copy(self) -> bool:
-        """Whether a tensor inside is laid out otherwise, and the twin might hand that order on."""
+        """Whether a value in the group has permuted strides, which the twin might pass on to an output."""
         values = map(example, self._group.steps)
         return any(isinstance(each, Tensor) and stride_order(each) for each in values)
 

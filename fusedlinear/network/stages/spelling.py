@@ -101,7 +101,7 @@ Spelling: TypeAlias = Callable[..., "Term | list[Term] | None"]  # a list for a 
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    """Whether a stage can hold `value`. One with -0.0 would compare equal to one with 0.0."""
+    """Whether a stage can hold `value`. Not -0.0: that stage would equal the one with 0.0."""
     if not isinstance(value, (int, float)) or isinstance(value, bool):
         return False
     return value != 0 or math.copysign(1, value) > 0

@@ -28,7 +28,7 @@ class ChainRunner:
         self._tile_rows, self._resident, self._groups = step.rows, step.resident, problem.groups
 
     def arguments(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> tuple[Any, ...]:
-        """All but the last, which is the number of programs for each group."""
+        """The kernel's arguments but the last, which is the number of programs for each group."""
         pointer = self.kernel.pointer
         numbers = self._arguments.numbers_for(tensors) if self._has_passed_numbers else self._numbers
         return (*map(pointer, self._pick(tensors)),), (*map(pointer, outputs),), self._strides, numbers, rows
@@ -42,6 +42,6 @@ class ChainRunner:
         return outputs
 
     def spilled_bytes(self, tensors: Sequence[Tensor]) -> int:
-        """Of a thread. It compiles the kernel, and launches nothing."""
+        """The bytes that each thread spills. It compiles the kernel, and launches nothing."""
         stand_ins = [tensors[0].new_empty(1, dtype=dtype) for dtype in self._outputs.dtypes]
         return self.kernel.spilled_bytes((*self.arguments(tensors, stand_ins, 1), 1))

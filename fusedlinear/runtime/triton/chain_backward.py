@@ -130,7 +130,7 @@ class ChainBackwardRunner:
         return [grad_x, *gradients]
 
     def spilled_bytes(self, tensors: Sequence[Tensor]) -> int:
-        """Of a thread of the worst launch, for x and the parameters. It compiles, and launches nothing."""
+        """The most bytes that a thread of any launch spills, given x and the parameters. It only compiles."""
         x, *params = tensors
         weights, biases = zip(*self.chain.pairs(params), strict=True)
         grad = x.new_empty(2, dtype=torch_dtype(self.grad.dtype))[0 if self.grad.aligned else 1 :]

@@ -108,7 +108,7 @@ class ChainSource(Formulas):
         return self._streams[key], lanes
 
     def _collect(self, value: int, run: Run) -> None:
-        """Make a run by a loop, and keep its tiles. Registers have no index, so each turn shifts them."""
+        """Make a run by a loop, and keep its tiles. Registers cannot be indexed, so each turn shifts them."""
         stream, lanes = self._stream(value, run)
         size = self._step.streamed
         if not stream.collected:
@@ -273,9 +273,9 @@ class ChainSource(Formulas):
         )
 
     def grade(self, lanes: Lanes) -> str:
-        """The coarsest formulas spare the special-function unit, at the price of more instructions.
+        """The coarsest sigmoid trades a special-function instruction for several ordinary ones.
 
-        A tiny network is short of both, so half of its columns take each kind.
+        Both kinds limit a scalar network, so its odd columns take the finer formula to balance them.
         """
         grade = super().grade(lanes)
         is_odd = self._step.arithmetic == "scalar" and lanes[0] is not None and lanes[0].index % 2

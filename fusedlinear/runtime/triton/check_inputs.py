@@ -36,7 +36,7 @@ def coarse_dtype(problem: Problem) -> torch.dtype:
 
 
 def _distance_from_jumps(op: Elementwise, exact: Sequence[Tensor], rounded: Sequence[Tensor]) -> Tensor:
-    """For each row, in rounding errors of the stage's operands."""
+    """Each row's distance from the stage's kink or jump, in rounding errors of its operands."""
     errors = [
         (b.double() - a.double()).abs().nan_to_num(0, 0, 0).amax(0)
         for a, b in zip(exact, rounded, strict=True)
@@ -76,7 +76,7 @@ class _Trial:
             self.clearance = torch.where(is_steady, self.clearance.nan_to_num(0, math.inf), 0)
 
     def _choose(self, at: int, tensor: Tensor) -> None:
-        """Unless an earlier stage has."""
+        """Make `tensor` the call's tensor `at`, unless an earlier stage has chosen that one."""
         if at not in self.tensors:
             self.tensors[at] = tensor
             self._exact[at] = in_dtype(tensor.to(torch_dtype(self._problem.layouts[at].dtype)), torch.float64)
@@ -182,7 +182,7 @@ class Inputs:
         if problem.shape is None:
             return laid_out(values, layout)
         values = values.double().expand(problem.groups, *values.shape)
-        if at not in self._before_jumps:  # a group that read another's tensor must show
+        if at not in self._before_jumps:  # groups differ, so that reading the wrong one fails the check
             values = values * (1 + GROUP_SPREAD * self._random.near_one(*values.shape))
         strides = (layout.group_stride, *layout.strides[1 - values.dim() :])
         return laid_out(values, layout._replace(strides=strides))

@@ -123,7 +123,7 @@ class Kernel:
     def __init__(
         self, function: Any, device: Device, warps: int, stages: int = 1, roomy: bool = False
     ) -> None:
-        """Unless it is told that it has room, the assembler may spill a register to fit one more program."""
+        """`roomy` allows all 255 registers. Otherwise ptxas may spill some to raise occupancy."""
         self._function, self._device = function, device
         self._options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         self._options |= {"maxnreg": MOST_THREAD_REGISTERS} if roomy else {}
@@ -140,7 +140,7 @@ class Kernel:
         return self._wave
 
     def spilled_bytes(self, arguments: tuple[Any, ...]) -> int:
-        """Of a thread's registers, as the assembler has found."""
+        """The bytes that each thread spills, as the assembler reports."""
         if INTERPRETED:
             return 0
         self._compile(arguments)

@@ -17,7 +17,7 @@ def {name}(products, call, group, down, across):
 
 
 class _Function(Formulas):
-    """Its columns are the span `across`, which the kernel moves along."""
+    """A prologue or an epilogue. Its columns are the span `across`, which the kernel passes for each tile."""
 
     def __init__(self, problem: Problem, arguments: Arguments) -> None:
         super().__init__(problem, arguments)
