@@ -207,9 +207,8 @@ def run(x: Tensor, parts: Sequence[Layer], gated: bool = False, mlp: nn.Module |
         return _one_by_one(x, parts, gated)
     if (found := _find_stock(x, parts, gated)) is not None:
         if mlp is not None and not any(type(activation) is nn.GLU for *_, activation in parts):
-            _cached_networks[mlp] = _CachedNetwork(
-                mlp, found, x
-            )  # a GLU's halves would not follow a weight that is resized
+            # Not with a GLU, whose slices have fixed bounds that go stale if a weight is resized.
+            _cached_networks[mlp] = _CachedNetwork(mlp, found, x)
         return _run_stock(found, x, parts)
     if intercepted() or (function_modes_on() and not only_default_device()):
         return _one_by_one(x, parts, gated)

@@ -135,22 +135,9 @@ class ChainBackwardRunner:
         weights, biases = zip(*self.chain.pairs(params), strict=True)
         grad = x.new_empty(2, dtype=torch_dtype(self.grad.dtype))[0 if self.grad.aligned else 1 :]
         grad_x, partials = x.new_empty(1), x.new_empty(1, dtype=torch.float32)
-        return max(
-            (
-                kernel.spilled_bytes(
-                    (
-                        grad,
-                        x,
-                        grad_x if writes_grad_x else None,
-                        partials,
-                        weights,
-                        biases,
-                        self.scalars,
-                        1,
-                        *fixed,
-                    )
-                )
-                for kernel, writes_grad_x, fixed in self.launches
-            ),
-            default=0,
-        )
+        most = 0
+        for kernel, writes_grad_x, fixed in self.launches:
+            target = grad_x if writes_grad_x else None
+            arguments = (grad, x, target, partials, weights, biases, self.scalars, 1, *fixed)
+            most = max(most, kernel.spilled_bytes(arguments))
+        return most
