@@ -13,7 +13,7 @@ from fusedlinear.activations import resolve
 from fusedlinear.integration.dispatch import record
 from fusedlinear.network.chain import Chain, network_of
 from fusedlinear.planning import planner
-from fusedlinear.planning.chain_candidates import chain_steps
+from fusedlinear.planning.chain_candidates import WIDEST, chain_steps
 from fusedlinear.planning.costs import microseconds, torch_fuses
 from fusedlinear.planning.planner import Limits
 from fusedlinear.planning.plans import ChainStep, LayerStep, TorchStep, describe
@@ -83,7 +83,7 @@ def test_every_plan_covers_the_layers_and_fits(device, sizes, power, dtype):
 def test_a_16_bit_chain_of_eight_layers_up_to_256_wide_is_one_launch_unless_a_cut_is_far_faster(
     device, inputs, sizes, power
 ):
-    case = problem([inputs, *sizes], 2**power)
+    case = problem([min(inputs, WIDEST), *sizes], 2**power)
     one_launch = min(microseconds(case, step, device) for step in chain_steps(case, device))
     plan = planner.plan(case, device, Limits(kernels_only=True))
     assert len(plan) == 1 or 1.5 * planner.estimate(case, plan, device) < one_launch

@@ -65,7 +65,7 @@ def test_a_worker_is_replaced_after_a_real_device_assertion(run):
 
 def test_an_ordinary_failure_keeps_its_worker(run):
     outcomes, text = run("assert False", "-n1")
-    assert outcomes == {"test_bad": "FAILED", **LATER_PASSED} and "gw1" not in text
+    assert outcomes == {"test_bad": "FAILED", **LATER_PASSED} and "[gw1]" not in text
 
 
 def test_with_no_workers_a_dead_context_ends_the_run_and_says_why(run):

@@ -75,6 +75,7 @@ class _Stock(NamedTuple):
     network: Network
     slots: list[tuple[int, str]]  # of its tensors after x; layers have even positions, activations odd ones
     bindings: stock.Bindings
+    is_unpatched: bool
 
 
 @functools.lru_cache(maxsize=1024)
@@ -94,7 +95,7 @@ def _stock_network(
         gate, up = results[2], results[4]
         terms[len(terms)] = Term(MULTIPLY, (gate, up))
     bindings = stock.class_bindings(classes) + stock.function_bindings(each.function for each in readings)
-    return _Stock(*layers.network_for(terms), bindings) if bindings.are_stock() else None
+    return _Stock(*layers.network_for(terms), bindings, bindings.are_stock())
 
 
 def _read(activation: AnyActivation) -> Reading | None:
@@ -128,7 +129,10 @@ def _find_stock(x: Tensor, parts: Sequence[Layer], gated: bool) -> _Stock | None
         readings += [Reading("linear", held), reading]
     classes: Any = tuple(type(activation) for *_, activation in parts if isinstance(activation, nn.Module))
     found = _stock_network(tuple(readings), classes, gated, x.dim(), x.dtype)
-    return found if found is not None and found.bindings.hold() else None
+    if found is not None and not found.bindings.hold():  # a torch function has been patched, or put back
+        _stock_network.cache_clear()
+        found = _stock_network(tuple(readings), classes, gated, x.dim(), x.dtype)
+    return found if found is not None and found.is_unpatched else None
 
 
 def _run_stock(found: _Stock, x: Tensor, parts: Sequence[Layer]) -> Tensor:

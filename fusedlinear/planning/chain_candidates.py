@@ -15,14 +15,14 @@ MOST_REGISTERS = 240  # by the estimate, of the 255 that a thread can have
 MOST_LAYERS = 16
 MOST_TILE_PRODUCTS = 64  # written out in one kernel; compile time grows faster than their number
 WIDEST = 8192  # of any value; keeps the self-check's inputs small
-WIDEST_PRODUCT = 8192 * 256  # weights; each program reads them all, so larger layers need tiles of their own
+MOST_WEIGHTS = 8192 * 256  # of a layer; each program reads them all, so larger layers need tiles of their own
 
 MOST_VECTOR_ROWS = 1024  # each row reads all of the weights
 MOST_SHORT_ROWS = 4096  # beyond them, tall tiles fill the GPU too
 WIDEST_SCALAR = 32
 MOST_UNROLLED_WEIGHTS = 192  # loads of single weights in one kernel; compile time grows with their square
 WIDEST_RESIDENT = 256  # a wider hidden value is better made in a loop
-FEWEST_SCALAR_ROWS = 2**15
+FEWEST_SCALAR_ROWS = 200  # for each multiprocessor; with fewer, such tall tiles leave most of them idle
 ROWWISE_ELEMENTS = 4096  # in a tile: a few wide loads a thread
 
 
@@ -70,13 +70,12 @@ def _shapes(problem: Problem, device: Device) -> Iterator[ChainStep]:
             yield ChainStep(
                 rows=16, chunk=256, warps=8, arithmetic=problem.arithmetic, streamed=columns, stages=stages
             )
-    if rows >= FEWEST_SCALAR_ROWS and max(problem.widths) <= WIDEST_SCALAR:
+    if rows >= FEWEST_SCALAR_ROWS * device.multiprocessors and max(problem.widths) <= WIDEST_SCALAR:
         # Each load of a weight serves all of a thread's rows, so a thread takes as many as it has room for.
         is_long = sum(each.inputs * each.outputs for each in products) > MOST_UNROLLED_WEIGHTS
+        columns = 1 if is_long else 0  # a loop over single columns, or none
         for thread_rows in (8, 4, 2):
-            yield ChainStep(
-                rows=128 * thread_rows, chunk=1, warps=4, arithmetic="scalar", streamed=int(is_long)
-            )
+            yield ChainStep(rows=128 * thread_rows, chunk=1, warps=4, arithmetic="scalar", streamed=columns)
     yield from _tall_tiles(problem, device)
 
 
@@ -98,16 +97,21 @@ def chain_steps(problem: Problem, device: Device, most_registers: int = MOST_REG
         return []
     if len(products) > MOST_LAYERS or max(problem.widths) > WIDEST:
         return []
-    if any(each.inputs * each.outputs > WIDEST_PRODUCT for each in products):
+    if any(each.inputs * each.outputs > MOST_WEIGHTS for each in products):
         return []
     steps: list[ChainStep] = []
     for step in _shapes(problem, device):
         if step.streamed and not tiling(problem, step).has_loops:
             if step.rows >= WARPGROUP_ROWS and products and step.arithmetic != "scalar":
-                continue
+                continue  # with nothing to loop over, it repeats a tall tile that is already listed
             step = replace(step, streamed=0, stages=1)
         # Of streams that differ only in their pipeline, the deepest that fits.
         is_new = not any(replace(step, stages=each.stages) == each for each in steps)
+        # With no warpgroups, a 16-bit stream spills on eight warps where it does not on four.
+        if step.streamed and step.arithmetic == "native" and not has_warpgroups(device):
+            is_new &= not (
+                step.rows > WARPGROUP_ROWS and any(each.streamed and each.warps == 4 for each in steps)
+            )
         if (
             is_new
             and (not products or registers(problem, step, device) <= most_registers)

@@ -20,7 +20,7 @@ from fusedlinear.planning.resources import (
 from fusedlinear.planning.tiling import WARP_ROWS
 
 # Tensor-core products that one multiply-add costs.
-PRODUCTS = {"native": 1, "tf32": 2, "split": 6}
+TENSOR_PASSES = {"native": 1, "tf32": 2, "split": 6}
 # Per multiprocessor and clock.
 L2_BYTES = 40
 INSTRUCTIONS = 128
@@ -28,9 +28,14 @@ UNALIGNED_ELEMENTS = 10  # that go one by one from memory, through a register, t
 # Instructions per element.
 FINISH_INSTRUCTIONS = 5  # bias, rounding and store
 SPLIT_INSTRUCTIONS = 9
+CONVERT_INSTRUCTIONS = 2  # around each stage of a prologue
 LATENCY_CLOCKS = 700  # of a load from memory
 WARP_CLOCKS = 5  # that each warp of a tile spends on addresses and barriers at each layer
 CHAIN_SHARE, SHORT_CHAIN_SHARE = 0.75, 0.3  # of the peak that a chain's products reach, by the tile's height
+PLAIN_SHARE = 0.4  # of the float32 peak that Triton's multiply-add loop reaches
+PAIRED_EXPOSURE = 0.4  # the share of the shorter phase that a second program does not hide
+IDLE_BUS = 1.15  # a program that is not persistent leaves the bus idle while it starts and while it finishes
+CAST_TRAFFIC = 1.5  # a cast reads float32 and writes half as many bytes
 
 # Microseconds.
 LAUNCH = 2.0  # on the device, around each kernel
@@ -51,7 +56,7 @@ class Cost(NamedTuple):
 
 def split_pays(device: Device) -> bool:
     """Whether six tensor-core products are clearly faster than one plain float32 one."""
-    return rates(device).tensor / PRODUCTS["split"] > 1.5 * rates(device).float32
+    return rates(device).tensor / TENSOR_PASSES["split"] > 1.5 * rates(device).float32
 
 
 def _clocks_to_move(size: float, device: Device) -> float:
@@ -76,13 +81,13 @@ def _multiply_rate(problem: Problem, arithmetic: str, device: Device) -> float:
         return rates(device).float64
     if arithmetic in ("vector", "scalar") or (arithmetic == "native" and problem.dtype == "float32"):
         return rates(device).float32
-    return rates(device).tensor / PRODUCTS[arithmetic]
+    return rates(device).tensor / TENSOR_PASSES[arithmetic]
 
 
 def _share_of_peak(problem: Problem, step: LayerStep, device: Device) -> float:
     """Small tiles are bound by shared memory, and Triton's plain multiply-add loop by its loads."""
     if step.arithmetic == "vector" or (step.arithmetic == "native" and BYTES[problem.dtype] > 2):
-        return 0.4
+        return PLAIN_SHARE
     area = step.m * step.n * len(problem.products) * (2 if step.arithmetic == "split" else 1)
     if not has_warpgroups(device):
         return 0.9 if area >= 128 * 128 else 0.65 if area >= 64 * 64 else 0.35
@@ -100,12 +105,11 @@ def _layer_clocks(problem: Problem, step: LayerStep, device: Device) -> float:
 
     prologue = problem.network.ancestors(layer.read)
     instructions = {value: stage.op.instructions for value, stage in problem.network.numbered()}
-    before = sum(count + 2 for value, count in instructions.items() if value in prologue)
+    before = sum(count + CONVERT_INSTRUCTIONS for value, count in instructions.items() if value in prologue)
     after = sum(count for value, count in instructions.items() if value not in prologue)
     operands = [(each.weight, step.n) for each in problem.products]
-    operands += [(at, min(step.m, problem.rows)) for at in range(problem.network.inputs) if at in prologue][
-        : 1 if step.staged else None
-    ]
+    inputs = [(at, min(step.m, problem.rows)) for at in range(problem.network.inputs) if at in prologue]
+    operands += inputs[:1] if step.staged else inputs  # staging makes one matrix of them all
     load, pipelined = 0.0, step.stages > 1
     size = operand_bytes(step.arithmetic, problem.dtype) if step.staged else BYTES[problem.dtype]
     for at, lines in operands:
@@ -125,10 +129,9 @@ def _layer_clocks(problem: Problem, step: LayerStep, device: Device) -> float:
     waves = cdiv(tiles, device.multiprocessors)
     # Where two programs share a multiprocessor, one finishes its tile while the other multiplies.
     paired = waves > 1 and step.warps <= 4 and 2 * shared_bytes(problem, step, device) <= device.shared_bytes
-    work = waves * (max(loop, finish) + min(loop, finish) * (0.4 if paired else 1))
+    work = waves * (max(loop, finish) + min(loop, finish) * (PAIRED_EXPOSURE if paired else 1))
     waiting = LATENCY_CLOCKS * (1 + steps / (step.stages - 1 if pipelined else 1))
-    # A program that is not persistent leaves the bus idle while it starts and while it finishes.
-    memory = _memory_clocks(problem, device) * (1 if step.tma or step.m < WARPGROUP_ROWS else 1.15)
+    memory = _memory_clocks(problem, device) * (1 if step.tma or step.m < WARPGROUP_ROWS else IDLE_BUS)
     clocks = max(work, waiting, memory)
     if step.launches > 1:  # scratch memory is written, then read
         restagings = len(step.largest_pass(problem).outputs) - 1  # of x, for each further part of the outputs
@@ -144,7 +147,7 @@ def _layer_cost(problem: Problem, step: LayerStep, device: Device) -> Cost:
     host = launches * OUR_HOST + (passes * DESCRIPTORS_HOST if step.tma else 0)
     if weights := [at for at in problem.casts if at >= problem.network.inputs]:
         # torch keeps the weights that autocast has cast; we never keep a copy.
-        clocks += 1.5 * _memory_clocks(problem, device, weights)
+        clocks += CAST_TRAFFIC * _memory_clocks(problem, device, weights)
         host += 2 * len(weights) * TORCH_ELEMENTWISE_HOST
     return Cost(clocks, launches, host)
 

@@ -69,18 +69,19 @@ def _cheapest_cut(problem: Problem, device: Device, limits: Limits) -> Plan:
             if layers > limits.layers:
                 break
             # A product is parted from its epilogue only to leave the product, or the epilogue, to torch.
-            parts_one = blocks[start].is_epilogue or (stop < len(blocks) and blocks[stop].is_epilogue)
-            if parts_one and layers > (0 if blocks[start].is_epilogue else 1):
+            splits_epilogue = blocks[start].is_epilogue or (stop < len(blocks) and blocks[stop].is_epilogue)
+            if splits_epilogue and layers > (0 if blocks[start].is_epilogue else 1):
                 continue
             launch = Launch(*cuts.section(problem.network, start, stop), TorchStep())
             options = _options(launch.section(problem), device, limits)
             if problem.is_one_layer and 0 < layers < len(problem.products):
                 # Kernels for each half of a gated layer would double its compiles.
                 options = [each for each in options if each.step == TorchStep()]
+            price_before, before = best[start]
             for price, step in options[:1]:
-                if blocks[start].is_epilogue and step == best[start][1][-1].step == TorchStep():
+                if blocks[start].is_epilogue and step == before[-1].step == TorchStep():
                     continue  # as one step, torch's product and epilogue may be one cuBLASLt call
-                found.append((best[start][0] + price, (*best[start][1], launch._replace(step=step))))
+                found.append((price_before + price, (*before, launch._replace(step=step))))
         best.append(min(found, key=lambda option: option[0]))
     return best[-1][1]
 
@@ -118,7 +119,10 @@ def short_list(problem: Problem, device: Device) -> list[Plan]:
     plans = [whole(problem, step) for _, step in options if not isinstance(step, TorchStep)]
     if (layers := len(problem.products)) > 1:
         for longest in (MOST_LAYERS, layers - 1, 1):
-            plans += [_cheapest_cut(problem, device, Limits(only, layers=longest)) for only in (True, False)]
+            plans += [
+                _cheapest_cut(problem, device, Limits(kernels_only=only, layers=longest))
+                for only in (True, False)
+            ]
     plans = sorted(dict.fromkeys(plans), key=lambda option: estimate(problem, option, device))
     defaults = [plan(problem, device), plan(problem, device, Limits(kernels_only=True)), torch_plan(problem)]
     return list(dict.fromkeys(defaults + plans[:SHORT_LIST]))

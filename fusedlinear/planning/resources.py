@@ -14,9 +14,9 @@ from fusedlinear.planning.tiling import Run, Tiling, operand_registers, tiles_of
 
 WARPGROUP_ROWS = 64  # below this, Hopper and later fall back to their slower tensor-core instruction
 BARRIER_BYTES = 512
+EXCHANGE_BYTES = 16384  # without tensor cores, shared memory only passes values between warps
 ADDRESS_REGISTERS = 24
 SPLITTING_REGISTERS = 24  # for the pieces of the weights that a loop has fetched ahead
-TALL_STREAM_REGISTERS = 72  # that eight warps take more than four in compiled streams for sm_80 and sm_89
 
 tiling = functools.lru_cache(maxsize=1024)(Tiling)
 
@@ -108,7 +108,7 @@ def _chain_bytes(problem: Problem, step: ChainStep, device: Device) -> int:
 def shared_bytes(problem: Problem, step: LayerStep | ChainStep, device: Device) -> int:
     """Of one program."""
     if step.arithmetic in ("vector", "scalar") or not problem.products:
-        return 16384
+        return EXCHANGE_BYTES
     estimate = _layer_bytes if isinstance(step, LayerStep) else _chain_bytes
     return estimate(problem, step, device) + BARRIER_BYTES  # type: ignore[arg-type]
 
@@ -182,8 +182,6 @@ def registers(problem: Problem, step: ChainStep, device: Device) -> int:
         most = max(most, _reduction_registers(problem, step))
         if step.arithmetic == "split" and step.rows >= WARPGROUP_ROWS and step.streamed:
             most += SPLITTING_REGISTERS
-        elif step.rows > WARPGROUP_ROWS and step.streamed and not has_warpgroups(device):
-            most += TALL_STREAM_REGISTERS
     if step.resident:  # the next tile of each input
         most += (
             sum(padded(width, step) for width in problem.widths[: problem.network.inputs])

@@ -24,9 +24,10 @@ BLOCK_BYTES = 2**20  # a thread's share of a block's widest value: about a core'
 LEAST_BLOCK_ROWS = 1024  # fewer would not repay a pass over the weights
 WIDEST = 1024  # beyond this the products outweigh all that blocks can save
 MOST_OVERSIZE = 4  # a block may be this many times too large, if that keeps it in one piece of memory
-CUT_COST = 8  # a round count is cut off rows that are this many times the least that oneDNN takes
+# oneDNN builds a kernel for each row count, so it is given only round counts: see `onednn.round_down`.
+CUT_COST = 8  # a remainder is cut to a round count if it has this many times the least rows that oneDNN takes
 LEAST_CUT_ROWS = 128  # and at least this many, since the rest takes another pass over the weights
-COPY_TERMS = 24  # what oneDNN must save for each element of the outputs, if only it asks for their copy
+COPY_TERMS = 24  # multiply-adds' worth of time that oneDNN must save to repay the copy of an output element
 
 
 class _Layer(NamedTuple):
