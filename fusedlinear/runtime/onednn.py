@@ -11,7 +11,8 @@ from torch import Tensor
 from fusedlinear.planning.problem import power_of_two
 from fusedlinear.runtime.private import has_onednn_linear, onednn_linear, onednn_precision
 
-# Savings are counted in terms of a float32 product. A million save about 10 µs, and a call costs as much.
+# Savings are counted in terms, the multiply-adds of a float32 product.
+# A million save about 10 µs, and a call costs as much.
 LEAST_TERMS = 2**21  # that a call must save on each thread
 LEAST_ROWS = 32  # fewer do not repay oneDNN's repacking of the weight
 NARROW = range(3, 12)  # counts of outputs at which torch's product has a cost for each row, however short
@@ -24,6 +25,7 @@ MOST_INPUTS_TO_AN_OUTPUT = 24  # beyond this, on few outputs, both libraries onl
 RUN_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)
 SHORTEST_RUN, LONGEST_RUN = 96, 512
 LEAST_ROWS_FOR_RUNS, LEAST_OUTPUTS_FOR_RUNS = 128, 64  # to repay the copies of each run's weights and inputs
+LEAST_TERMS_FOR_RUNS = 2**24  # on each thread: those copies can be fresh pages from the system at each call
 # oneDNN takes a layer only if the norm of its error is within this many times torch's. The rule allows 2,
 # and on sums of one sign the ratio is about the square of that on the trial's random ones.
 MOST_ERROR_RATIO = 1.25
@@ -123,11 +125,12 @@ def _fewest_accurate_runs(
 def _runs(
     rows: int, shape: torch.Size, tanh: bool, dtype: torch.dtype, threads: int, precision: str
 ) -> int | None:
-    is_faster = rows >= LEAST_ROWS and rows * saved_terms(shape, tanh, dtype) >= LEAST_TERMS * threads
-    if not is_faster or rows != round_down(rows):
+    saved = rows * saved_terms(shape, tanh, dtype) / threads
+    if rows < LEAST_ROWS or saved < LEAST_TERMS or rows != round_down(rows):
         return None
     trial_rows, trial_outputs = min(power_of_two(rows + 1) // 2, LARGEST_TRIAL), min(shape[0], LARGEST_TRIAL)
-    return _fewest_accurate_runs(trial_rows, trial_outputs, shape[1], tanh, dtype, (threads, precision))
+    runs = _fewest_accurate_runs(trial_rows, trial_outputs, shape[1], tanh, dtype, (threads, precision))
+    return runs if runs == 1 or saved >= LEAST_TERMS_FOR_RUNS else None
 
 
 def layer(tanh: bool, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -27,6 +27,17 @@ class Snake(nn.Module):
 SNAKE = "mul, sin(1), pow, div, add"
 
 
+def test_a_stock_activation_fuses_again_once_its_patch_is_gone(monkeypatch):
+    layer, x = fl.FusedLinear(5, 7, activation=nn.Mish()), torch.randn(2, 3, 4, 5)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "mish", lambda z, inplace=False: z * 0)
+        assert not layer(x).any()
+    monkeypatch.setattr("fusedlinear.conversion.capture.dynamo.trace", None)  # Dynamo is not needed
+    with record() as calls:
+        assert layer(x).any()
+    assert [str(stage.op) for stage in calls[0].network.stages][1:] == ["mish"]
+
+
 def sequential_like(model, *activations):
     parts = [each for pair in zip(model.layers, activations, strict=True) for each in pair]
     return copy.deepcopy(nn.Sequential(*parts))
