@@ -29,6 +29,7 @@ SNAKE = "mul, sin(1), pow, div, add"
 
 def test_a_stock_activation_fuses_again_once_its_patch_is_gone(monkeypatch):
     layer, x = fl.FusedLinear(5, 7, activation=nn.Mish()), torch.randn(2, 3, 4, 5)
+    fl.linear(x, layer.weight, None, F.mish)  # tables of torch's functions are made at the first capture
     with monkeypatch.context() as patch:
         patch.setattr(torch.nn.functional, "mish", lambda z, inplace=False: z * 0)
         assert not layer(x).any()
