@@ -23,6 +23,7 @@ from fusedlinear.runtime.geometry import output_format
 from fusedlinear.runtime.private import any_autocast
 from fusedlinear.runtime.problems import ScatteredRows, Unfit, has_plain_rows, is_aligned, problem_of
 from fusedlinear.runtime.routes import Route, by_exact_shapes, joined, torch_route
+from fusedlinear.runtime.settings import setting_up
 from fusedlinear.runtime.support import kernel_device, refuse
 
 MOST_SPILLED_BYTES = 128  # per thread; up to here spills stay in the L1 cache and cost little
@@ -133,7 +134,9 @@ class _Series:
                 del values[each]
             if (route := self._routes[at]) is None:
                 launch = self._plan[at]
-                route = self._routes[at] = self._build(launch.section(self._problem), launch.step, operands)
+                with setting_up():
+                    route = self._build(launch.section(self._problem), launch.step, operands)
+                self._routes[at] = route
             for value, result, is_passed_on in zip(
                 part.outputs, route.run(operands), self._passed_on[at], strict=True
             ):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedlinear.planning.problem import power_of_two
 from fusedlinear.runtime.private import has_onednn_linear, onednn_linear, onednn_precision
+from fusedlinear.runtime.settings import setting_up
 
 # Savings are counted in terms, the multiply-adds of a float32 product.
 # A million save about 10 µs, and a call costs as much.
@@ -129,7 +130,8 @@ def _runs(
     if rows < LEAST_ROWS or saved < LEAST_TERMS or rows != round_down(rows):
         return None
     trial_rows, trial_outputs = min(power_of_two(rows + 1) // 2, LARGEST_TRIAL), min(shape[0], LARGEST_TRIAL)
-    runs = _fewest_accurate_runs(trial_rows, trial_outputs, shape[1], tanh, dtype, (threads, precision))
+    with setting_up():
+        runs = _fewest_accurate_runs(trial_rows, trial_outputs, shape[1], tanh, dtype, (threads, precision))
     return runs if runs == 1 or saved >= LEAST_TERMS_FOR_RUNS else None
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedlinear.runtime.checks import autocast_dtype
 from fusedlinear.runtime.private import any_autocast, cuda_matmul_precision, metadata_guard
+from fusedlinear.runtime.settings import setting_up
 
 MOST_ROUTES = 8192  # strides may follow the batch size, so the cache needs a bound
 MOST_SHAPES = 256
@@ -51,7 +52,8 @@ def by_exact_shapes(choose: Callable[[Sequence[Tensor]], Route], inputs: int) ->
         if (route := routes.get(key)) is None:
             if len(routes) >= MOST_SHAPES:
                 routes.clear()
-            route = routes[key] = choose(tensors)
+            with setting_up():
+                route = routes[key] = choose(tensors)
         last = route
         return route.run(tensors)
 
@@ -106,7 +108,8 @@ def lookup(
 
     key = call[: len(call) - len(params)]
     key += tuple((p.shape, p.stride(), p.dtype, p.device, p.data_ptr() & 15, p.is_neg()) for p in params)
-    route = _routes.get(key) or choose(*context, tensors)
+    with setting_up():
+        route = _routes.get(key) or choose(*context, tensors)
     for cache in (_routes, _recent):
         if len(cache) >= MOST_ROUTES:
             cache.clear()

@@ -6,13 +6,14 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 BACKENDS = ("auto", "triton", "torch")
 LAUNCH = "fusedlinear::launch"  # the profiler's event for a kernel of ours, by which `explain` counts them
+SETUP = "fusedlinear::setup"  # and for work that only a first call does, which it leaves out
 
 
 class _ThreadState(threading.local):
@@ -47,6 +48,10 @@ def backend(name: str) -> Iterator[None]:
 
 
 _warned: set[str] = set()
+
+
+def setting_up() -> AbstractContextManager[object]:
+    return nullcontext() if state.calls is None else torch.profiler.record_function(SETUP)
 
 
 def warn_once(message: str, topic: str | None = None) -> None:

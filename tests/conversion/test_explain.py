@@ -225,6 +225,16 @@ def test_operations_are_counted_as_written_and_as_fused(backend):
         assert report.operations_after == (2 if report.fused[0].route == "triton" else 4)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("check", ["0", "1"])
+def test_a_first_call_counts_neither_its_planning_nor_its_self_check(kernels, launches, monkeypatch, check):
+    monkeypatch.setenv("FUSEDLINEAR_SELF_CHECK", check)
+    model = fl.FusedMLP([7 + int(check), 19, 3], "tanh", device=kernels.device, dtype=torch.float16)
+    x = torch.randn(40, model.widths[0], device=kernels.device, dtype=torch.float16)
+    assert fl.explain(model, x).operations_after == 1
+    assert (len(launches) == 1) == (check == "0")
+
+
 def on_h100(model, *shape, dtype=torch.float32):
     with fl.backend("auto"):
         return fl.explain(model.to("meta", dtype), torch.empty(shape, device="meta", dtype=dtype))

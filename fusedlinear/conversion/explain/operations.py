@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from fusedlinear.conversion.private import profiler_events
-from fusedlinear.runtime.settings import LAUNCH
+from fusedlinear.runtime.settings import LAUNCH, SETUP
 
 _VIEWS = """
     alias as_strided chunk detach detach_ diagonal expand expand_as mT movedim narrow numpy_T permute select
@@ -27,6 +27,8 @@ def count(call: Callable[[], object]) -> Counter[str]:
         for handle, name in events:
             if name is None and handle == running:
                 running = None
+            elif running is None and name == SETUP:
+                running = handle
             elif running is None and name and name.startswith(("aten::", LAUNCH)) and name not in _FREE:
                 found[name.removeprefix("aten::")] += 1
                 running = handle

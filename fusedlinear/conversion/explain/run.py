@@ -20,12 +20,14 @@ from fusedlinear.conversion.install import install_all, unfuse
 from fusedlinear.conversion.match.rewrite import fuse_graph
 from fusedlinear.conversion.notes import collecting, note
 from fusedlinear.conversion.private import compile_backend_of, is_profiling, uncompiled, without_compile
+from fusedlinear.integration.autograd import needs_gradients
 from fusedlinear.integration.dispatch import record
 from fusedlinear.integration.owner import module_of, owner_of
 from fusedlinear.integration.preserve import preserved
 from fusedlinear.integration.printing import drops_result
+from fusedlinear.network.graph import Network
 from fusedlinear.network.twin import twin
-from fusedlinear.runtime.routes import torch_route
+from fusedlinear.runtime.routes import Route, torch_route
 from fusedlinear.runtime.settings import state
 
 
@@ -65,6 +67,11 @@ def _without_inductor(module: GraphModule, inputs: Sequence[Any], **settings: An
     return run
 
 
+def _for_warming_up(route: Route, network: Network, tensors: Sequence[Tensor]) -> Route:
+    """Inference needs no launch yet. A training route has to learn whether it is differentiated twice."""
+    return route if needs_gradients(tensors) else torch_route(twin(network), "warming up")
+
+
 def _has_no_gpu(root: nn.Module, inputs: Sequence[object]) -> bool:
     is_meta = any(isinstance(each, Tensor) and each.is_meta for each in (*inputs, *root.parameters()))
     return state.backend == "auto" and (is_meta or not torch.cuda.is_available())
@@ -85,8 +92,8 @@ def _report(model: Callable[..., Any], inputs: tuple[Any, ...], keywords: dict[s
         if is_preview and plain is not root:  # the method was bound before there was a fused one
             plain = getattr(root, plain.__name__, plain)
         call = partial(model if is_compiled else plain, *inputs, **keywords)
-        with unchanged(), record(substitute), collecting():
-            call()  # a first call also captures, plans and checks kernels
+        with unchanged(), record(substitute if is_h100_plan else _for_warming_up), collecting():
+            call()  # a first call also captures
         with unchanged(*called), record(substitute) as calls, collecting() as notes:
             after = operations.count(call)
             fused, left_alone = rows.find(root, calls, notes, called)

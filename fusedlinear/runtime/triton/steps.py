@@ -18,7 +18,7 @@ from fusedlinear.planning.problem import Device, Layout, Problem
 from fusedlinear.runtime import torch_ops
 from fusedlinear.runtime.problems import torch_dtype
 from fusedlinear.runtime.routes import Route
-from fusedlinear.runtime.settings import warn_once
+from fusedlinear.runtime.settings import setting_up, warn_once
 from fusedlinear.runtime.triton import self_check, stand_ins
 from fusedlinear.runtime.triton.chain import ChainRunner
 from fusedlinear.runtime.triton.chain_backward import ChainBackwardRunner
@@ -73,7 +73,7 @@ def _guarded(
                                     "its first call is inside a CUDA graph capture; call it once before"
                                 )
                             return fallback(*arguments)
-                        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                        with setting_up(), torch.no_grad(), torch.autocast(device.type, enabled=False):
                             verdicts[key] = check()
                     if verdicts[key] is not None:
                         raise KernelError(f"its self-check found {verdicts[key]}")
