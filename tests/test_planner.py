@@ -89,6 +89,19 @@ def test_a_16_bit_chain_of_eight_layers_up_to_256_wide_is_one_launch_unless_a_cu
     assert len(plan) == 1 or 1.5 * planner.estimate(case, plan, device) < one_launch
 
 
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "is_scalar"),
+    [
+        ([3, 10, 5, 1], "bfloat16", True),
+        ([2, 20, 20, 20, 1], "float32", True),
+        ([2, 20, 20, 20, 1], "bfloat16", False),
+    ],
+)
+def test_tiny_networks_leave_the_tensor_cores_only_where_padding_costs_more(sizes, dtype, is_scalar):
+    (step,) = steps_of(problem(sizes, 2**20, dtype, activation="tanh"), H100)
+    assert (step.arithmetic == "scalar") == is_scalar
+
+
 @pytest.mark.parametrize("sizes", [[128, 128, 128], [64, 128, 128, 16], [64] * 7], ids=str)
 def test_float32_chains_up_to_128_wide_are_one_launch_on_an_h100(sizes):
     assert len(steps_of(problem(sizes, 2**18, "float32"), H100, True)) == 1

@@ -74,7 +74,8 @@ def _shapes(problem: Problem, device: Device) -> Iterator[ChainStep]:
         # Each load of a weight serves all of a thread's rows, so a thread takes as many as it has room for.
         is_long = sum(each.inputs * each.outputs for each in products) > MOST_UNROLLED_WEIGHTS
         columns = 1 if is_long else 0  # a loop over single columns, or none
-        for thread_rows in (8, 4, 2):
+        # With that many weights, 16-bit tensor cores win in spite of their padding.
+        for thread_rows in (8, 4, 2) if problem.dtype == "float32" or not is_long else ():
             yield ChainStep(rows=128 * thread_rows, chunk=1, warps=4, arithmetic="scalar", streamed=columns)
     yield from _tall_tiles(problem, device)
 
