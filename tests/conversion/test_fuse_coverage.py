@@ -204,7 +204,8 @@ def test_lenet_head_with_softmax_over_axis_one(backend):
         b=nn.Linear(120, 84),
         c=nn.Linear(84, 10),
     )
-    assert check(fl.fuse(model.to(backend.device)), rows(3, 16, 5, 5).to(backend.device)) == [
+    # A row's gradient error is mostly one rounding inside softmax, so a norm is steady only over many rows.
+    assert check(fl.fuse(model.to(backend.device)), rows(64, 16, 5, 5).to(backend.device)) == [
         "relu relu softmax"
     ]
 
