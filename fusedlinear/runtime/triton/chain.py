@@ -20,18 +20,16 @@ class ChainRunner:
 
     def __init__(self, problem: Problem, step: ChainStep, device: Device) -> None:
         source = ChainSource(problem, step)
-        self.source, self._arguments = source.text(), source.arguments
+        self.source, self._call = source.text(), source.arguments.caller()
         self.kernel = Kernel(compiled(self.source, "chain"), device, step.warps, step.stages)
-        self._outputs, self._pick = Outputs(problem), source.arguments.picker()
-        self._strides, self._numbers = tuple(source.arguments.strides), tuple(source.arguments.numbers)
-        self._has_passed_numbers = source.arguments.has_passed_numbers
+        self._outputs = Outputs(problem)
         self._tile_rows, self._resident, self._groups = step.rows, step.resident, problem.groups
 
     def arguments(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> tuple[Any, ...]:
         """The kernel's arguments but the last, which is the number of programs for each group."""
         pointer = self.kernel.pointer
-        numbers = self._arguments.numbers_for(tensors) if self._has_passed_numbers else self._numbers
-        return (*map(pointer, self._pick(tensors)),), (*map(pointer, outputs),), self._strides, numbers, rows
+        used, strides, numbers = self._call(tensors, pointer)
+        return used, (*map(pointer, outputs),), strides, numbers, rows
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         rows, outputs = self._outputs(tensors[0])

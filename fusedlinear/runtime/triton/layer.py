@@ -74,6 +74,7 @@ class LayerRunner:
         )
         self._epilogue = layer_source.epilogue(problem, self._after)
         self.source = (self._prologue, self._epilogue)
+        self._prologue_call, self._epilogue_call = self._before.caller(), self._after.caller()
 
         layouts = [problem.layouts[at] for at in self._weights]
         self._given_strides = tuple(_with_group(each, strides_argument(each, self._k)) for each in layouts)
@@ -127,8 +128,8 @@ class LayerRunner:
         if self._is_one_tiled_launch:  # the hot path of small batches
             pointer = self._kernel.pointer
             self._launch_tiles(
-                self._before.call(tensors, pointer),
-                self._after.call(tensors, pointer),
+                self._prologue_call(tensors, pointer),
+                self._epilogue_call(tensors, pointer),
                 None,
                 tuple([pointer(tensors[at]) for at in self._weights]),
                 (*map(pointer, outputs),),
@@ -144,8 +145,8 @@ class LayerRunner:
         block = Block(
             rows,
             self._n,
-            self._before.call(tensors),
-            self._after.call(tensors),
+            self._prologue_call(tensors),
+            self._epilogue_call(tensors),
             None if self._x is None else tensors[self._x],
             tuple([tensors[at] for at in self._weights]),
             tuple(outputs),
@@ -174,7 +175,7 @@ class LayerRunner:
                         tensors[at], problem.layouts[at], start, part.start if problem.widths[at] > 1 else 0
                     )
                 targets = tuple([_offset_view(y, self._result, start, part.start) for y in outputs])
-                calls = self._before.call(before), self._after.call(after)
+                calls = self._prologue_call(before), self._epilogue_call(after)
                 block = Block(min(most_rows, rows - start), len(part), *calls, None, weights, targets)
                 if self._step.staged:
                     # Staged weights serve all blocks of rows, but a compiled-in width cannot be 0.

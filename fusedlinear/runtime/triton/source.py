@@ -99,22 +99,20 @@ class Arguments:
             self._passed_numbers[len(self.numbers)] = at
         return self._slot(("number", at), "numbers", self.numbers, 0.0)
 
-    def picker(self) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
-        """Takes the tensors that the source uses, in its order, from those of a call."""
-        if len(self.tensors) > 1:
-            return itemgetter(*self.tensors)
-        return lambda tensors: [tensors[at] for at in self.tensors]
+    def caller(self) -> Callable[..., tuple[Any, ...]]:
+        """For the finished source: from a call's tensors to (tensors, strides, numbers), as it reads them."""
+        used, strides, fixed = tuple(self.tensors), tuple(self.strides), tuple(self.numbers)
+        # Given one index, itemgetter would return the tensor itself and not a sequence.
+        first = min(used, default=0)
+        pick = itemgetter(*used) if len(used) > 1 else itemgetter(slice(first, first + len(used)))
+        numbers_for = self._numbers_for if self._passed_numbers else None
 
-    def call(self, tensors: Sequence[Tensor], pointer: Callable[[Tensor], Any] = as_given) -> tuple[Any, ...]:
-        """(tensors, strides, numbers), as the source reads them."""
-        numbers = self.numbers_for(tensors) if self._passed_numbers else tuple(self.numbers)
-        return tuple([pointer(tensors[at]) for at in self.tensors]), tuple(self.strides), numbers
+        def call(tensors: Sequence[Tensor], pointer: Callable[[Tensor], Any] = as_given) -> tuple[Any, ...]:
+            return (*map(pointer, pick(tensors)),), strides, numbers_for(tensors) if numbers_for else fixed
 
-    @property
-    def has_passed_numbers(self) -> bool:
-        return bool(self._passed_numbers)
+        return call
 
-    def numbers_for(self, tensors: Sequence[Tensor]) -> tuple[float, ...]:
+    def _numbers_for(self, tensors: Sequence[Tensor]) -> tuple[float, ...]:
         passed = self._passed_numbers
         return tuple(
             [float(tensors[passed[at]]) if at in passed else each for at, each in enumerate(self.numbers)]
