@@ -80,9 +80,8 @@ class Found(NamedTuple):
 
 
 def _sole_reader(network: Network, value: int) -> tuple[int, Stage] | None:
-    if value in network.outputs or len(readers := network.readers[value]) != 1:
-        return None
-    return readers[0], network.producer(readers[0])
+    reader = network.sole_reader(value)
+    return None if reader is None else (reader, network.producer(reader))
 
 
 def _layer(network: Network, value: int) -> Found:

@@ -72,6 +72,11 @@ class Network:
                 readers[source].append(value)
         return readers
 
+    def sole_reader(self, value: int) -> int | None:
+        """The one stage that takes `value`, if nothing else needs it: no other stage, and no caller."""
+        readers = self.readers[value]
+        return readers[0] if len(readers) == 1 and value not in self.outputs else None
+
     def ancestors(self, value: int) -> frozenset[int]:
         """`value` and every value that it is computed from."""
         return self._ancestors[value]

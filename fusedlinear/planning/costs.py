@@ -165,8 +165,7 @@ def _element_instructions(problem: Problem, step: ChainStep) -> float:
             total += width * op.instructions
         elif step.arithmetic != "scalar":
             total += (
-                width * FINISH_INSTRUCTIONS
-                + problem.widths[problem.network.stages[value - problem.network.tensors].reads[0]] * split
+                width * FINISH_INSTRUCTIONS + problem.widths[problem.network.producer(value).reads[0]] * split
             )
     return total
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from fusedlinear.network.activations import Activation
 from fusedlinear.network.chain import Chain, network_of
 from fusedlinear.planning.backward import backward_plan
-from fusedlinear.planning.problem import ALIGNMENT, Device, Layout
+from fusedlinear.planning.problem import Device, Layout
 from fusedlinear.runtime import torch_ops
 from fusedlinear.runtime.forward import MOST_SPILLED_BYTES, MOST_STEPS_DOWN, choose_forward
-from fusedlinear.runtime.problems import dtype_name, problem_of, rows_layout
+from fusedlinear.runtime.problems import dtype_name, is_aligned, problem_of, rows_layout
 from fusedlinear.runtime.routes import Route, lookup, torch_route
 from fusedlinear.runtime.support import kernel_device
 
@@ -49,7 +49,7 @@ def layer_derivative(
     grad = _with_layout(grad)[0]
     # Saved-tensor hooks may hand back any layout.
     saved = [torch_ops.cast(t, grad.dtype).contiguous() for t in saved]
-    saved = [t.clone() if t.data_ptr() % ALIGNMENT else t for t in saved]
+    saved = [t if is_aligned(t) else t.clone() for t in saved]
     return lookup(_choose_derivative, (backend, activation, wanted), (grad,)).run(grad, saved)
 
 

@@ -41,11 +41,12 @@ class _Layer(NamedTuple):
 def _layers(network: Network) -> Iterator[_Layer]:
     for value, stage in network.numbered():
         if stage.op == Linear() and network.axis == -1:
-            readers = [] if value in network.outputs else network.readers[value]
-            ops = [network.stages[reader - network.tensors].op for reader in readers]
+            reader = network.sole_reader(value)
+            is_tanh = reader is not None and network.producer(reader).op == Elementwise("tanh")
             # An output keeps torch's tanh, and with it the relative accuracy of its smallest values.
-            takes_tanh = ops == [Elementwise("tanh")] and readers[0] not in network.outputs
-            yield _Layer(value, stage.params[0], readers[0] if takes_tanh else None)
+            yield _Layer(
+                value, stage.params[0], reader if is_tanh and reader not in network.outputs else None
+            )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -218,7 +219,7 @@ def _twin_for_training(network: Network) -> Function:
     forms = [stage.op.torch_form(network.axis) for stage in network.stages]
     for value, (op, reads, _) in network.numbered():
         source, activation = network.stage(reads[0]), op.activation if isinstance(op, Elementwise) else None
-        is_sole_reader = network.readers[reads[0]] == [value] and reads[0] not in network.outputs
+        is_sole_reader = network.sole_reader(reads[0]) == value
         if (
             source
             and source.op == Linear()

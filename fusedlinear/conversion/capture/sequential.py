@@ -182,9 +182,7 @@ class Stretch:
             found = self._cuts[key] = self.cut(x.dim(), x.dtype if x.is_floating_point() else torch.float32)
         if listener.notes is not None:
             listener.notes += found.notes
-        for step in found.steps:
-            x = step(x)
-        return x
+        return _call_each(found.steps, x)
 
 
 class Plan:

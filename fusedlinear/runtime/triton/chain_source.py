@@ -210,7 +210,7 @@ class ChainSource(Formulas):
         op, reads, _ = network.producer(value)
         if op == ADD and len(values) == 1 and loop is None and self._step.arithmetic == "native":
             for read, other in (reads, reads[::-1]):
-                is_only_added = network.readers[read] == [value] and read not in (other, *network.outputs)
+                is_only_added = network.sole_reader(read) == value and read != other
                 is_as_wide = self.problem.widths[read] == self.problem.widths[other]
                 if read in self._products and self._tiling.reads[read].loops and is_only_added and is_as_wide:
                     own, added = (
